@@ -1,0 +1,134 @@
+"""The one decision "kernel or formula", and every use of a private torch name."""
+
+import functools
+import importlib
+import os
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+Backend = Literal["auto", "torch", "triton"]
+
+_requested: ContextVar[Backend] = ContextVar("fastflow_backend", default="auto")
+
+
+@contextmanager
+def use_backend(name: Backend) -> Iterator[None]:
+    """Choose how couplings are computed inside a ``with`` block, in this thread.
+
+    Args:
+        name: "auto" takes the kernels for CUDA tensors and the formula elsewhere; where the
+            kernels cannot run on a CUDA device, it warns once and takes the formula. "torch"
+            always takes the formula. "triton" raises wherever the kernels cannot run.
+    """
+    if name not in get_args(Backend):
+        raise ValueError(f"Expected a backend among {get_args(Backend)}; got {name!r}.")
+    token = _requested.set(name)
+    try:
+        yield
+    finally:
+        _requested.reset(token)
+
+
+def requested() -> Backend:
+    """The argument of the innermost `use_backend`."""
+    return _requested.get()
+
+
+def takes_kernels(*tensors: Tensor) -> bool:
+    """Whether an operation on these tensors, all on one device, runs as a kernel."""
+    if torch.compiler.is_compiling():
+        return False
+    name = _requested.get()
+    if name == "torch" or (name == "auto" and not tensors[0].is_cuda) or not is_plain(*tensors):
+        return False
+    reason = obstacle(tensors[0].device)
+    if reason is None:
+        return True
+    if name == "triton":
+        raise RuntimeError(f"The Triton backend cannot run: {reason}.")
+    _warn_once(f"fastflow uses its slower pure-torch formula: {reason}.")
+    return False
+
+
+@functools.cache
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run on this device, or None if they can."""
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+        return f"Triton {triton.__version__} is older than 3.6"
+    if device.type == "cpu" and triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda":
+        return f"the kernels need a CUDA device, and this is {device}"
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (7, 5):
+        return f"{torch.cuda.get_device_name(device)} is older than compute capability 7.5"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler to launch kernels, and none is installed"
+    return None
+
+
+@functools.cache
+def kernels(name: str) -> ModuleType:
+    """A module of `fastflow.kernels`, which imports Triton and so waits for its first use."""
+    return importlib.import_module(f"fastflow.kernels.{name}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def is_plain(*tensors: Tensor) -> bool:
+    """Whether these are ordinary tensors in eager mode, whose memory holds their values.
+
+    Compilers, tracers, `torch.func`, forward-mode AD and dispatch modes all need to see torch
+    operations, so they get the formula.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for tensor in tensors:
+        if (
+            type(tensor) not in (Tensor, nn.Parameter)
+            or not torch._C._has_storage(tensor)  # the batched gradients of a vectorised Jacobian
+            or tensor.is_meta
+            or tensor.is_neg()
+        ):
+            return False
+    return True
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling this module would do nothing but run its class's methods."""
+    everywhere = nn.modules.module
+    attributes = module.__dict__
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+        or "forward" in attributes
+        or "inverse" in attributes
+        or module._compiled_call_impl is not None
+    )

@@ -1,0 +1,43 @@
+"""Boolean masks. True is kept and feeds the conditioner; ``~mask`` is the complement."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastflow.shapes import as_shape
+
+__all__ = ["alternating", "channels", "checkerboard", "halves"]
+
+
+def halves(features: int) -> Tensor:
+    """Keep the first ``features // 2`` elements."""
+    (features,) = as_shape(features, "features")
+    return torch.arange(features) < features // 2
+
+
+def alternating(features: int) -> Tensor:
+    """Keep elements 0, 2, 4, ..."""
+    (features,) = as_shape(features, "features")
+    return torch.arange(features) % 2 == 0
+
+
+def checkerboard(shape: Sequence[int]) -> Tensor:
+    """Keep the sites whose coordinates have an even sum, in every channel.
+
+    For ``shape = (channels, *space)``, the mask has the same shape.
+    """
+    count, *space = as_shape(shape, "shape")
+    if not space:
+        raise ValueError(f"Expected a shape (channels, *space); got {tuple(shape)}.")
+    coordinates = torch.meshgrid([torch.arange(size) for size in space], indexing="ij")
+    return (torch.stack(coordinates).sum(0) % 2 == 0).expand(count, *space).clone()
+
+
+def channels(shape: Sequence[int]) -> Tensor:
+    """Keep the first half of the channels.
+
+    For ``shape = (channels, *space)``, the mask has shape ``(channels, 1, ..., 1)``.
+    """
+    count, *space = as_shape(shape, "shape")
+    return halves(count).view(count, *[1] * len(space))
