@@ -1,0 +1,1 @@
+"""Densities: `Flow`, and the ready-made flows."""

@@ -1,0 +1,141 @@
+"""A density made of a base density and a bijection."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
+
+from fastflow import inputs, shapes
+from fastflow.flows.base import CustomBase, StandardNormal
+from fastflow.flows.conditioned import Conditioned, check_embedding
+from fastflow.inputs import Data
+from fastflow.layers.chain import check_layer
+
+
+class Flow(nn.Module):
+    """The density of x = transform(u, context), where u follows the base.
+
+    Points and contexts may be tensors, NumPy arrays or DataFrames, and take the flow's dtype.
+    Their batch shapes broadcast, as in `torch.distributions`.
+
+    Args:
+        transform: A layer or a `Chain`, from base to data.
+        shape: The size or event shape of a sample.
+        base: A distribution, or a module that returns one. The default is a standard normal.
+        context: The size or event shape of the context, or 0 for none.
+        embedding: A module that summarises the context once per call. The layers get its output.
+    """
+
+    anchor: Tensor
+    """An empty tensor with the flow's dtype and device."""
+
+    def __init__(
+        self,
+        transform: nn.Module,
+        shape: int | Sequence[int],
+        base: Distribution | nn.Module | None = None,
+        *,
+        context: int | Sequence[int] = 0,
+        embedding: nn.Module | None = None,
+    ) -> None:
+        super().__init__()
+        self.shape = shapes.as_shape(shape, "shape")
+        self.context_shape = shapes.as_context_shape(context)
+        self.transform = check_layer(transform)
+        if embedding is not None:
+            event = check_embedding(embedding, self.context_shape)
+            self.transform = Conditioned(
+                transform, context=event, embedding=embedding, standardize=False
+            )
+        self.base = StandardNormal(self.shape) if base is None else CustomBase(base, self.shape)
+        like = next(self.parameters(), torch.empty(0))
+        self.register_buffer("anchor", like.new_empty(0), persistent=False)
+
+    def forward(self, x: Data, context: Data | None = None) -> Tensor:
+        """`log_prob`, for wrappers that only call a module: DDP, `torch.compile` and export."""
+        return self.log_prob(x, context)
+
+    def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
+        """The log-density of each point, in at least float32."""
+        if isinstance(x, Tensor):
+            shapes.check_floating(x)
+        x = self._as_input(x, "x")
+        context, context_batch = self._as_context(context)
+        batch = shapes.joint_batch(shapes.batch_shape(x, self.shape), context_batch)
+        if x.shape[: x.ndim - len(self.shape)] != batch:
+            x = x.expand(*batch, *self.shape)
+        u, logdet = self.transform.inverse(x, context)  # type: ignore[operator]
+        return self.base.log_prob(u) + logdet
+
+    @torch.no_grad()
+    def sample(self, shape: int | Sequence[int] = (), context: Data | None = None) -> Tensor:
+        """Draw samples of shape (*shape, *context's batch, *event), without gradients."""
+        u, context = self._draw(shape, context)
+        return self.transform(u, context)[0]
+
+    def rsample_and_log_prob(
+        self, shape: int | Sequence[int] = (), context: Data | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Draw samples with their log-densities, both differentiable, in one pass."""
+        u, context = self._draw(shape, context)
+        x, logdet = self.transform(u, context)
+        return x, self.base.log_prob(u) - logdet
+
+    def distribution(self, context: Data | None = None) -> Distribution:
+        """This flow at the given context, as a `torch.distributions.Distribution`."""
+        return FlowDistribution(self, *self._as_context(context))
+
+    def _draw(
+        self, shape: int | Sequence[int], context: Data | None
+    ) -> tuple[Tensor, Tensor | None]:
+        context, context_batch = self._as_context(context)
+        batch = (*shapes.as_shape(shape, "the samples' shape", minimum=0), *context_batch)
+        return self.base.draw(batch, self.anchor, torch.is_grad_enabled()), context
+
+    def _as_context(self, context: Data | None) -> tuple[Tensor | None, shapes.Shape]:
+        tensor = None if context is None else self._as_input(context, "the context")
+        return tensor, shapes.context_batch(tensor, self.context_shape)
+
+    def _as_input(self, data: Data, name: str) -> Tensor:
+        anchor = self.anchor
+        if isinstance(data, Tensor) and data.device != anchor.device:
+            raise ValueError(
+                f"Expected {name} on the flow's device, {anchor.device}; got {data.device}."
+            )
+        return inputs.as_tensor(data, name).to(anchor)
+
+
+class FlowDistribution(Distribution):
+    """A flow at a fixed context. It shares the flow's weights."""
+
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    has_rsample = True
+
+    def __init__(self, flow: Flow, context: Tensor | None, batch: shapes.Shape) -> None:
+        self.flow, self.context = flow, context
+        super().__init__(torch.Size(batch), torch.Size(flow.shape), validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        return constraints.independent(constraints.real, len(self.event_shape))
+
+    def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "FlowDistribution":
+        context = self.context
+        if context is not None:
+            context = context.expand(*batch_shape, *context.shape[len(self.batch_shape) :])
+        return FlowDistribution(self.flow, context, tuple(batch_shape))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        log_prob = self.flow.log_prob(value, self.context)
+        return log_prob.expand(shapes.joint_batch(log_prob.shape, self.batch_shape))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.flow.sample(self._draws(sample_shape), self.context)
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return self.flow.rsample_and_log_prob(self._draws(sample_shape), self.context)[0]
+
+    def _draws(self, sample_shape: Sequence[int]) -> shapes.Shape:
+        return (*sample_shape, *(self.batch_shape if self.context is None else ()))

@@ -1,0 +1,117 @@
+"""Ready-made flows for rows of features."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fastflow import masks, shapes
+from fastflow.flows.conditioned import Conditioned, check_embedding
+from fastflow.flows.flow import Flow
+from fastflow.inputs import Data
+from fastflow.layers.bounds import Bounds
+from fastflow.layers.chain import Chain
+from fastflow.layers.coupling import AffineCoupling, Coupling, SplineCoupling
+from fastflow.layers.standardize import Standardize
+
+
+class TabularFlow(Flow):
+    """Couplings, then standardisation, then bounds if there are any."""
+
+    def __init__(
+        self,
+        coupling: Callable[..., Coupling],
+        features: int,
+        context: int | Sequence[int],
+        layers: int,
+        bounds: tuple[Data, Data] | None,
+        embedding: nn.Module | None,
+    ) -> None:
+        (features,) = shapes.as_shape(features, "features")
+        (layers,) = shapes.as_shape(layers, "layers")
+        event = shapes.as_context_shape(context)
+        seen = context
+        if embedding is not None:
+            seen = _output_shape(embedding, check_embedding(embedding, event))
+        steps: list[nn.Module] = [coupling(keep, context=seen) for keep in _masks(features, layers)]
+        steps.append(Standardize((features,)))
+        if bounds is not None:
+            steps.append(Bounds(bounds, features))
+        if event is None:
+            transform = Chain(*steps)
+        else:
+            transform = Conditioned(*steps, context=event, embedding=embedding, standardize=True)
+        super().__init__(transform, features, context=context)
+
+
+class RealNVP(TabularFlow):
+    """A flow of affine couplings (Dinh et al. 2017). A new one is a standard normal.
+
+    Args:
+        features: The number of columns.
+        context: The size or event shape of the context, or 0 for none.
+        layers: The number of couplings.
+        hidden: The widths of each conditioner.
+        bounds: ``(low, high)``, each a number or one per feature; infinite ones are allowed.
+            Samples stay inside, and ``log_prob`` is −inf outside.
+        embedding: A module that summarises the context once per call, trained with the flow.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        context: int | Sequence[int] = 0,
+        *,
+        layers: int = 8,
+        hidden: Sequence[int] = (64, 64),
+        bounds: tuple[Data, Data] | None = None,
+        embedding: nn.Module | None = None,
+    ) -> None:
+        coupling = functools.partial(AffineCoupling, hidden=hidden)
+        super().__init__(coupling, features, context, layers, bounds, embedding)
+
+
+class SplineFlow(TabularFlow):
+    """A flow of spline couplings (Durkan et al. 2019), with the arguments of `RealNVP`.
+
+    Args:
+        bins: The number of bins of each spline, from 2 to 64.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        context: int | Sequence[int] = 0,
+        *,
+        layers: int = 8,
+        hidden: Sequence[int] = (64, 64),
+        bounds: tuple[Data, Data] | None = None,
+        embedding: nn.Module | None = None,
+        bins: int = 8,
+    ) -> None:
+        coupling = functools.partial(SplineCoupling, hidden=hidden, bins=bins)
+        super().__init__(coupling, features, context, layers, bounds, embedding)
+
+
+def _masks(features: int, layers: int) -> list[Tensor]:
+    if features == 1:
+        return [torch.tensor([False])] * layers
+    keep = masks.alternating(features)
+    return [~keep if i % 2 else keep for i in range(layers)]
+
+
+def _output_shape(embedding: nn.Module, context: shapes.Shape) -> shapes.Shape:
+    """Call the embedding once, in evaluation mode, so that its statistics stay as they are."""
+    modes = {module: module.training for module in embedding.modules()}
+    like = next(embedding.parameters(), torch.empty(0))
+    try:
+        with torch.no_grad():
+            return tuple(embedding.eval()(like.new_zeros((2, *context))).shape[1:])
+    except RuntimeError as error:
+        raise ValueError(
+            f"Expected an embedding that takes contexts of shape {context}; got: {error}"
+        ) from error
+    finally:
+        for module, training in modes.items():
+            module.training = training

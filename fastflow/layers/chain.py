@@ -1,0 +1,77 @@
+"""Layers one after another."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastflow import backend
+from fastflow.layers.coupling import AffineCoupling, SplineCoupling, run_couplings
+
+
+class Chain(nn.Module):
+    """The composition of layers, listed from base to data.
+
+    A layer is any module whose ``forward`` and ``inverse`` take ``(x, context)`` and return
+    ``(output, logdet)``. A chain is indexed like a list, and ``chain[i] = layer`` replaces one.
+    """
+
+    def __init__(self, *layers: nn.Module) -> None:
+        super().__init__()
+        if not layers:
+            raise ValueError("Expected at least one layer; got none.")
+        self.layers = nn.ModuleList(map(check_layer, layers))
+
+    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map base to data, and return the output and its logdet."""
+        return self.run(u, context, inverse=False)
+
+    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map data to base, and return the output and its logdet."""
+        return self.run(x, context, inverse=True)
+
+    def run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
+        """Apply the layers in either direction."""
+        layers = list(self.layers)
+        logdet: Any = None
+        for group in _groups(layers[::-1] if inverse else layers):
+            if len(group) > 1:
+                x, step = run_couplings(group, x, context, inverse)
+            else:
+                x, step = group[0].inverse(x, context) if inverse else group[0](x, context)
+            logdet = step if logdet is None else logdet + step
+        return x, logdet
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self.layers)
+
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        return Chain(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+
+    def __setitem__(self, index: int, layer: nn.Module) -> None:
+        self.layers[index] = check_layer(layer)
+
+
+def check_layer(layer: nn.Module) -> nn.Module:
+    if not isinstance(layer, nn.Module) or not callable(getattr(layer, "inverse", None)):
+        raise TypeError(
+            f"Expected a module with forward and inverse methods; got {type(layer).__name__}."
+        )
+    return layer
+
+
+def _groups(layers: Iterable[Any]) -> list[list[Any]]:
+    """Gather the couplings that can hand their two parts on, without being called themselves."""
+    groups: list[list[Any]] = []
+    last = None
+    for layer in layers:
+        plain = type(layer) in (AffineCoupling, SplineCoupling) and backend.is_unhooked(layer)
+        if plain and last is not None and layer.complements(last):
+            groups[-1].append(layer)
+        else:
+            groups.append([layer])
+        last = layer if plain else None
+    return groups

@@ -1,0 +1,36 @@
+"""The fixed affine map between raw columns and standard ones."""
+
+import torch
+from torch import Tensor, nn
+
+from fastflow import shapes
+
+
+class Standardize(nn.Module):
+    """x = u·scale + loc, element by element. It starts as the identity, and `fit` sets it."""
+
+    loc: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: shapes.Shape) -> None:
+        super().__init__()
+        self.register_buffer("loc", torch.zeros(shape))
+        self.register_buffer("scale", torch.ones(shape))
+
+    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        scale = self.scale
+        logdet = _log_volume(scale).expand(shapes.batch_shape(u, scale.shape))
+        return torch.addcmul(self.loc, u, scale), logdet
+
+    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        scale = self.scale
+        logdet = (-_log_volume(scale)).expand(shapes.batch_shape(x, scale.shape))
+        return self.standardize(x), logdet
+
+    def standardize(self, x: Tensor) -> Tensor:
+        """The inverse, without its logdet."""
+        return (x - self.loc) / self.scale
+
+
+def _log_volume(scale: Tensor) -> Tensor:
+    return scale.to(shapes.wide(scale.dtype)).log().sum()

@@ -1,0 +1,41 @@
+"""Without a GPU, the kernels run on CPU tensors in Triton's interpreter."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
+
+import fastflow as ff
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def run_on(name):
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        pytest.skip("needs Triton")
+    with ff.use_backend(name), torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        yield name
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    """Run a test through the formula and through the kernels, with new tensors on the GPU if any."""
+    yield from run_on(request.param)
+
+
+@pytest.fixture
+def kernels():
+    """Run a test through the kernels, with new tensors on the GPU if any."""
+    yield from run_on("triton")
