@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from benchmarks import peers
+
+CASES = [(library, kind) for kind, libraries in peers.PEERS.items() for library in libraries]
+
+
+def count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("features", [2, 5, 16])
+@pytest.mark.parametrize(("library", "kind"), CASES)
+def test_parameter_counts_are_equal(library, kind, features):
+    pytest.importorskip(library)
+    ours, theirs = (peers.build(name, kind, features, 12) for name in ("fastflow", library))
+    assert count(theirs) == count(ours)
+
+
+@pytest.mark.parametrize(("library", "kind"), CASES)
+def test_a_peer_does_the_whole_job(library, kind):
+    pytest.importorskip(library)
+    model = peers.build(library, kind, 3, 8).double()
+    x = model.sample(4)
+    u, _ = model.to_base(x)
+    torch.testing.assert_close(model.to_data(u), x)
+    jacobian = torch.autograd.functional.jacobian(lambda x: model.to_base(x)[0].sum(0), x)
+    base = torch.distributions.Normal(0.0, 1.0).log_prob(u).sum(1)
+    torch.testing.assert_close(model.log_prob(x), base + jacobian.transpose(0, 1).slogdet()[1])
