@@ -132,3 +132,11 @@ def is_unhooked(module: nn.Module) -> bool:
         or "inverse" in attributes
         or module._compiled_call_impl is not None
     )
+
+
+def modules(root: nn.Module) -> list[nn.Module]:
+    """A module and all inside it, like ``root.modules()`` but without making their names."""
+    found = [root]
+    for module in found:
+        found.extend(child for child in module._modules.values() if child is not None)
+    return found

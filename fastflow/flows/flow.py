@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
 from fastflow import inputs, shapes
+from fastflow.flows import blocks
 from fastflow.flows.base import CustomBase, StandardNormal
 from fastflow.flows.conditioned import Conditioned, check_embedding
 from fastflow.inputs import Data
@@ -66,26 +67,38 @@ class Flow(nn.Module):
         batch = shapes.joint_batch(shapes.batch_shape(x, self.shape), context_batch)
         if x.shape[: x.ndim - len(self.shape)] != batch:
             x = x.expand(*batch, *self.shape)
-        u, logdet = self.transform.inverse(x, context)  # type: ignore[operator]
-        return self.base.log_prob(u) + logdet
+        base = self.base
+        return self._run(x, context, True, lambda u, logdet: [base.log_prob(u) + logdet])[0]
 
     @torch.no_grad()
     def sample(self, shape: int | Sequence[int] = (), context: Data | None = None) -> Tensor:
         """Draw samples of shape (*shape, *context's batch, *event), without gradients."""
         u, context = self._draw(shape, context)
-        return self.transform(u, context)[0]
+        fresh = type(self.base) is StandardNormal  # a user's base might keep what it draws
+        return self._run(u, context, False, lambda x, _: [x], overwrite=fresh)[0]
 
     def rsample_and_log_prob(
         self, shape: int | Sequence[int] = (), context: Data | None = None
     ) -> tuple[Tensor, Tensor]:
         """Draw samples with their log-densities, both differentiable, in one pass."""
         u, context = self._draw(shape, context)
-        x, logdet = self.transform(u, context)
+        x, logdet = self._run(u, context, False, lambda x, logdet: [x, logdet])
         return x, self.base.log_prob(u) - logdet
 
     def distribution(self, context: Data | None = None) -> Distribution:
         """This flow at the given context, as a `torch.distributions.Distribution`."""
         return FlowDistribution(self, *self._as_context(context))
+
+    def _run(
+        self,
+        x: Tensor,
+        context: Tensor | None,
+        inverse: bool,
+        finish: blocks.Finish,
+        overwrite: bool = False,
+    ) -> Sequence[Tensor]:
+        event_ndims = len(self.shape), len(self.context_shape or ())
+        return blocks.run(self.transform, x, context, event_ndims, inverse, finish, overwrite)
 
     def _draw(
         self, shape: int | Sequence[int], context: Data | None
@@ -110,7 +123,7 @@ class Flow(nn.Module):
 class FlowDistribution(Distribution):
     """A flow at a fixed context. It shares the flow's weights."""
 
-    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict[str, constraints.Constraint]] = {}
     has_rsample = True
 
     def __init__(self, flow: Flow, context: Tensor | None, batch: shapes.Shape) -> None:

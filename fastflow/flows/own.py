@@ -10,7 +10,7 @@ _TORCH_TYPES = (nn.ModuleList, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 def is_own(module: nn.Module) -> bool:
     """Whether nothing in this module was written, subclassed or hooked by a user."""
-    return all(map(_is_own_alone, module.modules()))
+    return all(map(_is_own_alone, backend.modules(module)))
 
 
 def _is_own_alone(module: nn.Module) -> bool:
