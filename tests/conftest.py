@@ -31,7 +31,7 @@ def run_on(name):
 
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
-    """Run a test through the formula and through the kernels, with new tensors on the GPU if any."""
+    """Run a test through the formula and the kernels, with new tensors on the GPU if any."""
     yield from run_on(request.param)
 
 

@@ -83,6 +83,7 @@ class _Call(NamedTuple):
             backend.kernels(self.transform.kernel).forward,
             (x, y, keep, *self.parts(tensors)),
             self.event_ndim,
+            wide(y.dtype),
             INVERSE=self.inverse,
             **self.transform.constants(),
         )

@@ -1,0 +1,90 @@
+"""Addressing inside a kernel, shared by every transform. `layout` prepares its arguments.
+
+A row is a sample, and a column is an element of its event. A program takes one flat tile of
+ROWS × COLS elements. Columns come in groups of LANES, which no operand's dimensions cut through,
+so an offset is computed once a group and the compiler can prove which accesses may be wide.
+
+An operand is None, or (pointer, row dims, group dims, lane stride, bin stride).
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def locate(rows, groups, splits, TILING: tl.constexpr):
+    """This program's tile: the row, group and lane of each element, and whether it exists."""
+    ROWS: tl.constexpr = TILING.rows
+    LANES: tl.constexpr = TILING.lanes
+    GROUPS: tl.constexpr = TILING.cols // LANES
+    program = tl.program_id(0).to(TILING.index)
+    i = tl.arange(0, ROWS * GROUPS * LANES)
+    row = program // splits * ROWS + i // (GROUPS * LANES)
+    group = program % splits * GROUPS + i // LANES % GROUPS
+    return row, group, (i % LANES).to(TILING.index), (row < rows) & (group < groups)
+
+
+@triton.jit
+def _offset(index, dims):
+    """Walk dims = (stride, size, stride, size, ..., stride), innermost first."""
+    offset = 0
+    for d in tl.static_range(0, len(dims) - 1, 2):
+        offset += index % dims[d + 1] * dims[d]
+        index //= dims[d + 1]
+    return offset + index * dims[len(dims) - 1]
+
+
+@triton.jit
+def pointers(operand, tile, TILING: tl.constexpr):
+    row, group, lane, _ = tile
+    offset = _offset(row, operand[1]) + _offset(group, operand[2])
+    if operand[3] is None:  # adjacent, aligned lanes: the strides count whole groups
+        offset = offset * TILING.lanes + lane
+    else:
+        offset += lane * operand[3]
+    return operand[0] + offset
+
+
+@triton.jit
+def cast(value, dtype: tl.constexpr):
+    """Convert between float types. 16 and 64 bits meet at 32, as not all targets go directly."""
+    if value.dtype != dtype:
+        value = value.to(tl.float32).to(dtype)
+    return value
+
+
+@triton.jit
+def load(operand, tile, TILING: tl.constexpr):
+    """An operand's values in the working dtype. A missing one is zero."""
+    if operand is None:
+        value = tl.zeros(tile[3].shape, TILING.dtype)
+    else:
+        value = cast(tl.load(pointers(operand, tile, TILING), tile[3]), TILING.dtype)
+    return value
+
+
+@triton.jit
+def store(operand, tile, value, TILING: tl.constexpr):
+    if operand is not None:
+        value = cast(value, operand[0].dtype.element_ty)
+        tl.store(pointers(operand, tile, TILING), value, tile[3])
+
+
+@triton.jit
+def moving(keep, tile, TILING: tl.constexpr):
+    """Which elements exist and are not kept."""
+    moves = tile[3]
+    if keep is not None:
+        moves &= tl.load(pointers(keep, tile, TILING), tile[3]) == 0
+    return moves
+
+
+@triton.jit
+def store_row_sums(sums, value, rows, splits, TILING: tl.constexpr):
+    """Write the sum of each row's part of the tile into a (rows, splits) tensor."""
+    ROWS: tl.constexpr = TILING.rows
+    COLS: tl.constexpr = TILING.cols
+    program = tl.program_id(0).to(TILING.index)
+    row = program // splits * ROWS + tl.arange(0, ROWS)
+    total = tl.sum(tl.reshape(value, (ROWS, COLS)), 1)
+    tl.store(sums + row * splits + program % splits, total, row < rows)
