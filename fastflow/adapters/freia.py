@@ -1,0 +1,144 @@
+"""The blocks of FrEIA. Their splitting, conditions and permutations stay the library's."""
+
+import math
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+import torch
+from FrEIA import modules
+from FrEIA.modules import coupling_layers
+from torch import Tensor
+
+from fastflow import scales
+from fastflow.adapters.arithmetic import holds
+from fastflow.adapters.probing import Probe
+from fastflow.adapters.recognition import is_fixed, recognise
+from fastflow.adapters.replacement import Replacement, Unsupported, stand_in
+from fastflow.functional.affine import Affine
+from fastflow.functional.coupling import couple
+from fastflow.functional.packing import chunked
+from fastflow.functional.transform import Parameters
+
+Result = tuple[Tensor, Tensor]
+
+ATAN_FACTOR = 0.636
+"""FrEIA's rounding of 2/π."""
+
+
+class TwoCouplings(Replacement):
+    """A block that transforms each half in turn, with the log-scale ``clamp · f_clamp(r)``."""
+
+    options = ("clamp", "f_clamp")
+
+    clamp: float
+    f_clamp: Any
+    ndims: int
+
+    @staticmethod
+    def describe(layer: Any) -> Affine:
+        clamp = _clamp(layer)
+        if not is_fixed(layer.f_clamp):
+            return Affine()
+        height = ATAN_FACTOR * clamp
+        maps = [
+            scales.Atan(height * math.pi / 2, slope=height),
+            scales.Tanh(clamp, slope=clamp),
+            scales.Tanh(clamp, slope=clamp / 2),
+        ]
+        return Affine(recognise(lambda raw: clamp * layer.f_clamp(raw), maps))
+
+    @staticmethod
+    def trial(layer: Any, probe: Probe, inverse: bool) -> Iterable[Tensor]:
+        sizes = {"1": 6, "2": 4, "_s1": 3, "_t1": 3, "_s2": 2, "_t2": 2}
+        vars(layer).update({f"subnet{name}": probe.conditioner(n) for name, n in sizes.items()})
+        vars(layer).update(split_len1=2, split_len2=3, conditional=False)
+        x = probe.points(None, 5, *[2] * (layer.ndims - 1))
+        (y,), logdet = layer.forward([x], rev=inverse)
+        return y, logdet
+
+    def _couple(self, x: Tensor, parameters: Parameters, rev: bool) -> Result:
+        if self._plan.scale_map is None:
+            raw, shift = self._plan.unpack(parameters)
+            parameters = (self.clamp * self.f_clamp(raw)).expand_as(x), shift
+        return couple(self._plan, x, parameters, None, bool(rev), self.ndims)
+
+
+class GLOWCouplingBlock(TwoCouplings, modules.GLOWCouplingBlock):
+    def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
+        output = self.subnet2(u2)
+        if x1.ndim == self.ndims + 1 and holds(output, 2, x1):
+            return self._couple(x1, chunked(output, 2), rev)
+        return stand_in(self, self.original, subnet2=lambda _: output)._coupling1(x1, u2, rev)
+
+    def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
+        output = self.subnet1(u1)
+        if x2.ndim == self.ndims + 1 and holds(output, 2, x2):
+            return self._couple(x2, chunked(output, 2), rev)
+        return stand_in(self, self.original, subnet1=lambda _: output)._coupling2(x2, u1, rev)
+
+
+class RNVPCouplingBlock(TwoCouplings, modules.RNVPCouplingBlock):
+    def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
+        raw, shift = self.subnet_s2(u2), self.subnet_t2(u2)
+        if x1.ndim == self.ndims + 1 and x1.shape == raw.shape == shift.shape:
+            return self._couple(x1, (raw, shift), rev)
+        theirs = stand_in(self, self.original, subnet_s2=lambda _: raw, subnet_t2=lambda _: shift)
+        return theirs._coupling1(x1, u2, rev)
+
+    def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
+        raw, shift = self.subnet_s1(u1), self.subnet_t1(u1)
+        if x2.ndim == self.ndims + 1 and x2.shape == raw.shape == shift.shape:
+            return self._couple(x2, (raw, shift), rev)
+        theirs = stand_in(self, self.original, subnet_s1=lambda _: raw, subnet_t1=lambda _: shift)
+        return theirs._coupling2(x2, u1, rev)
+
+
+class AllInOneBlock(Replacement, modules.AllInOneBlock):
+    """One coupling, with its conditioner's output scaled by 0.1."""
+
+    options = ("clamp", "GIN")
+
+    input_rank: int
+
+    @staticmethod
+    def describe(layer: Any) -> Affine:
+        if layer.GIN:
+            raise Unsupported("gin_block=True is not covered")
+        clamp = _clamp(layer)
+
+        def log_scale(raw: Tensor) -> Tensor:
+            """The logdet of rows of one element."""
+            output = torch.stack([raw, raw], 1).view(-1, 2, *[1] * layer.input_rank)
+            return modules.AllInOneBlock._affine(layer, torch.zeros_like(output[:, :1]), output)[1]
+
+        # Version 0.2 has the first on PyPI, and the second in git.
+        maps = [scales.Tanh(clamp, slope=0.1 * clamp), scales.Tanh(clamp, slope=0.1)]
+        if (scale_map := recognise(log_scale, maps)) is None:
+            raise Unsupported("its scale function is not one that fastflow knows")
+        return Affine(scale_map, shift_gain=0.1)
+
+    @staticmethod
+    def trial(layer: Any, probe: Probe, inverse: bool) -> Iterable[Tensor]:
+        space = [2] * layer.input_rank
+        output = 10 * probe.points(None, 6, *space)
+        return layer._affine(probe.points(None, 3, *space), output, rev=inverse)
+
+    def _affine(self, x: Tensor, a: Tensor, rev: bool = False) -> Result:
+        if x.ndim != self.input_rank + 2 or not holds(a, 2, x):
+            return self.original._affine(self, x, a, rev)
+        return couple(self._plan, x, chunked(a, 2), None, bool(rev), x.ndim - 1)
+
+
+def _clamp(layer: Any) -> float:
+    if not isinstance(layer.clamp, Real) or not 0 < float(layer.clamp) < math.inf:
+        raise Unsupported("its clamp is not a positive number")
+    return float(layer.clamp)
+
+
+REPLACEMENTS = (GLOWCouplingBlock, RNVPCouplingBlock, AllInOneBlock)
+RELATIVES = (
+    coupling_layers._BaseCouplingBlock,
+    modules.AffineCouplingOneSided,
+    modules.ConditionalAffineTransform,
+)

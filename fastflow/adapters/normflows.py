@@ -1,0 +1,130 @@
+"""The layers of normflows. Its splines are those of nflows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from normflows.flows.affine import autoregressive as affine_autoregressive
+from normflows.flows.affine import coupling as affine
+from normflows.flows.neural_spline import autoregressive, coupling
+from torch import Tensor
+
+from fastflow import scales
+from fastflow.adapters import nflows_family as family
+from fastflow.adapters.arithmetic import add, holds
+from fastflow.adapters.probing import Probe
+from fastflow.adapters.replacement import Replacement, Unsupported, stand_in, subclasses
+from fastflow.functional.affine import Affine
+from fastflow.functional.coupling import couple
+from fastflow.functional.packing import interleaved
+
+SCALE_MAPS = {
+    "exp": None,
+    "sigmoid": scales.LogSigmoid(shift=2.0, power=-1.0),
+    "sigmoid_inv": scales.LogSigmoid(shift=2.0),
+}
+
+
+class AffineCoupling(Replacement, affine.AffineCoupling):
+    """Takes and returns the pair that a ``Split`` has made."""
+
+    options = ("scale", "scale_map")
+
+    @staticmethod
+    def describe(layer: Any) -> Affine | None:
+        if not layer.scale:
+            return None
+        if layer.scale_map not in SCALE_MAPS:
+            raise Unsupported(f"the scale_map {layer.scale_map!r} is not covered")
+        return Affine(SCALE_MAPS[layer.scale_map], shift_first=True)
+
+    @staticmethod
+    def trial(layer: Any, probe: Probe, inverse: bool) -> Iterator[Tensor]:
+        vars(layer).update(param_map=probe.conditioner(6 if layer.scale else 3))
+        for space in [(), (2, 1)]:
+            z = [probe.points(None, 2, *space), probe.points(None, 3, *space)]
+            pair, logdet = layer.inverse(z) if inverse else layer.forward(z)
+            yield from (*pair, logdet)
+
+    def forward(self, z: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        return self._couple(z, False)
+
+    def inverse(self, z: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+        return self._couple(z, True)
+
+    def _couple(self, z: Sequence[Tensor], inverse: bool) -> tuple[list[Tensor], Tensor]:
+        kept, x = z
+        output = self.param_map(kept)
+        if self._plan is None:
+            y, logdet = add(x, output, inverse)
+        elif holds(output, 2, x):
+            y, logdet = couple(self._plan, x, interleaved(output, 2), None, inverse, x.ndim - 1)
+        else:
+            theirs = stand_in(self, self.original, param_map=lambda _: output)
+            return theirs.inverse(z) if inverse else theirs.forward(z)
+        return [kept, y], logdet
+
+
+class MaskedAffineFlow(Replacement, affine.MaskedAffineFlow):
+    """Two networks see the whole input, with zeros where ``b`` is 0."""
+
+    options = ("b",)
+
+    b: Tensor
+    s: Any
+    t: Any
+
+    @staticmethod
+    def describe(layer: Any) -> Affine:
+        if not ((layer.b == 0) | (layer.b == 1)).all():
+            raise Unsupported("its mask holds numbers other than 0 and 1")
+        return Affine()
+
+    @staticmethod
+    def trial(layer: Any, probe: Probe, inverse: bool) -> Iterator[Tensor]:
+        vars(layer).update(s=probe.conditioner(3), t=probe.conditioner(3))
+        for b in [torch.tensor([[0, 1, 0]]), torch.tensor([[[0, 1], [1, 0], [0, 1]]])]:
+            vars(layer).update(b=b)
+            z = probe.points(None, *b.shape[1:])
+            yield from layer.inverse(z) if inverse else layer.forward(z)
+
+    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return self._couple(z, False)
+
+    def inverse(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return self._couple(z, True)
+
+    def _couple(self, z: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        b = self.b
+        kept = b * z
+        log_scale, shift = self.s(kept), self.t(kept)
+        if z.ndim == b.ndim > 1 and z.shape == kept.shape == log_scale.shape == shift.shape:
+            return couple(self._plan, z, (log_scale, shift), b.bool(), inverse, z.ndim - 1)
+        theirs = stand_in(self, self.original, s=lambda _: log_scale, t=lambda _: shift)
+        return theirs.inverse(z) if inverse else theirs.forward(z)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.original._load_from_state_dict(self, *args, **kwargs)
+        self._review()
+
+
+class MaskedAffineAutoregressive(
+    family.AffineAutoregressive, affine_autoregressive.MaskedAffineAutoregressive
+):
+    @staticmethod
+    def describe(layer: Any) -> Affine:
+        return Affine(family.SIGMOID)
+
+
+SPLINES: dict[type, type[Replacement]] = {
+    coupling.PiecewiseRationalQuadraticCoupling: family.SplineCoupling,
+    coupling.PiecewiseRationalQuadraticCDF: family.UnconditionalSpline,
+    autoregressive.MaskedPiecewiseRationalQuadraticAutoregressive: family.SplineAutoregressive,
+}
+REPLACEMENTS = (
+    AffineCoupling,
+    MaskedAffineFlow,
+    MaskedAffineAutoregressive,
+    *subclasses(globals(), SPLINES),
+)
+RELATIVES = (coupling.Coupling, affine_autoregressive.Autoregressive)
