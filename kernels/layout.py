@@ -80,8 +80,8 @@ def plan(
         return (
             _flatten(row_dims, unit),
             _flatten(col_dims, unit),
-            None if wide else lane_stride,
-            None if operand.bin_stride == 1 else operand.bin_stride,
+            () if wide else (lane_stride,),
+            () if operand.bin_stride == 1 else (operand.bin_stride,),
         )
 
     return Plan(

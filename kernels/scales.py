@@ -16,20 +16,20 @@ def log_scale(raw, MAP: tl.constexpr):
     elif MAP[0] == "LogSoftplus":
         s, rate = _log_softplus(raw, MAP[1], MAP[2])
     else:
-        s, rate = _bounded(raw, MAP[0], MAP[1], MAP[2])
+        s, rate = _bounded(raw, MAP, MAP[1], MAP[2])
     return s, rate
 
 
 @triton.jit
-def _bounded(raw, NAME: tl.constexpr, BOUND: tl.constexpr, SLOPE: tl.constexpr):
-    HEIGHT: tl.constexpr = 2 * BOUND / maths.PI if NAME == "Atan" else BOUND
+def _bounded(raw, MAP: tl.constexpr, BOUND: tl.constexpr, SLOPE: tl.constexpr):
+    HEIGHT: tl.constexpr = 2 * BOUND / maths.PI if MAP[0] == "Atan" else BOUND
     z = raw * (SLOPE / HEIGHT)
-    if NAME == "Tanh":
+    if MAP[0] == "Tanh":
         s, rate = maths.tanh(z)
-    elif NAME == "Atan":
+    elif MAP[0] == "Atan":
         s, rate = maths.atan(z)
     else:
-        tl.static_assert(NAME == "Softsign")
+        tl.static_assert(MAP[0] == "Softsign")
         s, rate = maths.softsign(z)
     return s * HEIGHT, rate * SLOPE
 

@@ -4,7 +4,8 @@ A row is a sample, and a column is an element of its event. A program takes one 
 ROWS × COLS elements. Columns come in groups of LANES, which no operand's dimensions cut through,
 so an offset is computed once a group and the compiler can prove which accesses may be wide.
 
-An operand is None, or (pointer, row dims, group dims, lane stride, bin stride).
+An operand is None, or (pointer, row dims, group dims, lane stride, bin stride). The last two are
+tuples, empty where lanes or bins lie side by side.
 """
 
 import triton
@@ -38,11 +39,15 @@ def _offset(index, dims):
 def pointers(operand, tile, TILING: tl.constexpr):
     row, group, lane, _ = tile
     offset = _offset(row, operand[1]) + _offset(group, operand[2])
-    if operand[3] is None:  # adjacent, aligned lanes: the strides count whole groups
+    if len(operand[3]) == 0:  # lanes are also aligned, and the strides count whole groups
         offset = offset * TILING.lanes + lane
     else:
-        offset += lane * operand[3]
-    return operand[0] + offset
+        offset += lane * operand[3][0]
+    pointer = operand[0] + offset
+    if TILING.lanes == 1:
+        # One operand that happens to be aligned must not spread the others' accesses apart.
+        pointer = tl.max_contiguous(pointer, 1)
+    return pointer
 
 
 @triton.jit
