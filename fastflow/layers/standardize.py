@@ -31,6 +31,14 @@ class Standardize(nn.Module):
         """The inverse, without its logdet."""
         return (x - self.loc) / self.scale
 
+    def is_identity(self) -> bool:
+        return bool((self.loc == 0).all() and (self.scale == 1).all())
+
+    @torch.no_grad()
+    def set(self, loc: Tensor, scale: Tensor) -> None:
+        self.loc.copy_(loc)
+        self.scale.copy_(scale)
+
 
 def _log_volume(scale: Tensor) -> Tensor:
     return scale.to(shapes.wide(scale.dtype)).log().sum()

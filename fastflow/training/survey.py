@@ -1,0 +1,111 @@
+"""The pass over the data before a fit, which refuses bad values and standardises a new flow."""
+
+import functools
+import math
+import operator
+
+import torch
+from torch import Tensor
+
+from fastflow.flows.flow import Flow
+from fastflow.training import ranks
+from fastflow.training.rows import Columns, Moments, Rows
+from fastflow.training.scaling import Scaling
+
+MIN_ROWS = 10
+MIN_SPREAD = 4
+"""The least standard deviation of a column, in rounding errors of its values."""
+
+
+class Survey:
+    """Takes rows block by block, so that its memory does not grow with their number."""
+
+    def __init__(self, flow: Flow, data: object = None, context: object = None) -> None:
+        self.flow, self.scaling = flow, Scaling(flow)
+        self.data = Columns("the data", _labels(data))
+        self.context = Columns("the context", _labels(context))
+        self.moments: dict[str, Moments] = {}
+        self.context_eps = 0.0
+        self.rows = 0
+
+    def check(self, rows: Rows, start: int = 0) -> None:
+        """Refuse values that have no density, naming their row and column."""
+        dtype, bounds = self.flow.anchor.dtype, self.scaling.bounds
+        for columns, values in zip((self.data, self.context), rows, strict=True):
+            if values is not None:
+                columns.require(values.isfinite(), values, start, "finite numbers")
+                columns.require(values.to(dtype).isfinite(), values, start, f"numbers in {dtype}")
+        if bounds is not None:
+            x = rows.x.to(self.flow.anchor)
+            inside = (bounds.low <= x) & (x <= bounds.high)
+            self.data.require(inside, rows.x, start, "values within the flow's bounds")
+
+    def add(self, rows: Rows, weights: Tensor | None = None) -> None:
+        """Count checked rows, each by its weight."""
+        if weights is None:
+            weights = torch.ones(len(rows.x), dtype=torch.float64, device="cpu")
+        if not len(weights):
+            return
+        self.rows += len(weights)
+        parts = {"data": rows.x, "context": rows.context}
+        if self.scaling.bounds is not None:
+            parts["unbounded"] = self.scaling.unbounded(rows.x)
+        for name, values in parts.items():
+            if values is not None:
+                new = Moments.of(values, weights)
+                self.moments[name] = self.moments[name] + new if name in self.moments else new
+        if rows.context is not None and rows.context.is_floating_point():
+            self.context_eps = torch.finfo(rows.context.dtype).eps
+
+    def merge_ranks(self) -> None:
+        """Count the rows of all ranks, which each saw different ones."""
+        counts, moments = zip(*ranks.gather((self.rows, self.moments)), strict=True)
+        if not all(counts):
+            raise ValueError(f"Expected rows on every rank; got {list(counts)}.")
+        self.rows = sum(counts)
+        for name in self.moments:
+            self.moments[name] = functools.reduce(operator.add, [part[name] for part in moments])
+
+    def finish(self, sample: Rows) -> None:
+        """Refuse columns that the flow cannot model, and standardise it if it is new."""
+        data, context = self.moments["data"], self.moments.get("context")
+        if len(self.flow.shape) == 1:
+            for index in (data.low == data.high).nonzero().tolist():
+                raise ValueError(
+                    f"Expected data that varies; got {data.low[*index].item()} all through "
+                    f"{self.data.column(index)}. A constant has no density: leave it out."
+                )
+        self._check_spread(data, data.low < data.high, self.data)
+        if context is not None:
+            varies = context.high - context.low > MIN_SPREAD * self.context_eps * context.mean.abs()
+            self._check_spread(context, varies, self.context)
+
+        scaling = self.scaling
+        if scaling.data is not None and scaling.is_unset(sample.context):
+            data = self.moments.get("unbounded", data)
+            scaling.data.set(data.mean, data.variance.sqrt().where(data.low < data.high, 1))
+            if context is not None and scaling.context is not None:
+                constant_scale = context.mean.abs().clamp(min=1)
+                scaling.context.set(context.mean, context.variance.sqrt().where(varies, constant_scale))
+
+    def _check_spread(self, moments: Moments, varies: Tensor, columns: Columns) -> None:
+        info = torch.finfo(self.flow.anchor.dtype)
+        spread = moments.variance.sqrt()
+        lost = spread < MIN_SPREAD * info.eps * moments.mean.abs().clamp(min=info.tiny)
+        for index in (varies & (lost | (spread == math.inf))).nonzero().tolist():
+            raise ValueError(
+                f"Expected columns whose spread {info.dtype} can hold; got "
+                f"{moments.mean[*index]:.6g} ± {spread[*index]:.3g} in {columns.column(index)} of "
+                f"{columns.name}. Subtract its mean first, or use flow.double()."
+            )
+
+
+def check_count(rows: int) -> None:
+    least = max(MIN_ROWS, 2 * ranks.size())
+    if rows < least:
+        raise ValueError(f"Expected at least {least} rows with a positive weight; got {rows}.")
+
+
+def _labels(table: object) -> list[object] | None:
+    columns = getattr(table, "columns", None)
+    return None if columns is None else list(columns)

@@ -1,0 +1,114 @@
+"""Batches from data that is held in memory."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastflow import inputs
+from fastflow.flows.flow import Flow
+from fastflow.inputs import Data
+from fastflow.training import ranks
+from fastflow.training.rows import Rows
+from fastflow.training.source import Source, most_held
+from fastflow.training.step import Batch
+from fastflow.training.survey import Survey, check_count
+
+
+def from_table(
+    flow: Flow,
+    data: Data,
+    context: Data | None,
+    weights: Data | None,
+    validation: float,
+    batch_size: int | None,
+    seed: int,
+) -> Source:
+    """Check and split a table that every rank holds whole, and standardise a new flow on it."""
+    rows = Rows.read(flow, data, context)
+    weight = _read_weights(weights, len(rows.x))
+    survey = Survey(flow, data, context)
+    for block in rows.blocks():
+        survey.check(rows.take(block), block.start)
+        counted = weight[block] > 0
+        survey.add(rows.take(block).take(counted), weight[block][counted])
+    check_count(survey.rows)
+    _check_same_on_all_ranks(survey)
+
+    generator = torch.Generator().manual_seed(seed)
+    order = _shuffle(weight.nonzero()[:, 0], generator)
+    count = min(math.ceil(validation * len(order)), most_held(rows), len(order) - ranks.size())
+    held, used = order[:count][ranks.rank() :: ranks.size()], order[count:]
+    effective = (weight[used].sum().square() / weight[used].square().sum()).item()
+    batch_size = batch_size or _batch_size(len(used))
+    steps = min(math.ceil(len(used) / batch_size), len(used) // ranks.size())
+
+    rows = rows.like(flow.anchor)
+    first = rows.take(used[: max(batch_size, 256)])
+    survey.finish(first)
+    return Source(
+        batches=_batches(rows, used, None if weights is None else weight[used], steps, generator),
+        first=first,
+        steps=steps,
+        batch_size=batch_size,
+        effective_rows=effective,
+        held=rows.take(held) if count else None,
+        held_weights=weight[held],
+    )
+
+
+def _batch_size(rows: int) -> int:
+    """A power of two that grows as the root of the rows: 128 for 1,000 and 1,024 for 100,000."""
+    return min(2 ** round(math.log2(4 * math.sqrt(rows))), 2048)
+
+
+def _batches(
+    rows: Rows, used: Tensor, weights: Tensor | None, steps: int, generator: torch.Generator
+) -> Iterator[Batch]:
+    """Epochs without end, each cut into batches whose sizes differ by at most one."""
+    rank, size = ranks.rank(), ranks.size()
+    while True:
+        epoch = used if weights is None else used[_resample(weights, generator)]
+        order = _shuffle(epoch, generator).to(rows.x.device, non_blocking=True)
+        for batch in order.tensor_split(steps):
+            own = batch[rank::size]
+            yield *rows.take(own), len(own) * size / len(batch)
+
+
+def _resample(weights: Tensor, generator: torch.Generator) -> Tensor:
+    """As many rows as there are, each as often as its weight says, rounded up or down at random.
+
+    Weighting the loss instead would give rare, huge gradients, which clipping would then bias.
+    """
+    count, edges = len(weights), weights.cumsum(0)
+    offset = torch.rand((), generator=generator, dtype=edges.dtype, device="cpu")
+    points = torch.arange(count, dtype=edges.dtype, device="cpu") + offset
+    return torch.searchsorted(edges[:-1], points * (edges[-1] / count), right=True)
+
+
+def _shuffle(index: Tensor, generator: torch.Generator) -> Tensor:
+    return index[torch.randperm(len(index), generator=generator, device="cpu")]
+
+
+def _read_weights(weights: Data | None, rows: int) -> Tensor:
+    """Float64 weights on the CPU, the largest of which is 1."""
+    if weights is None:
+        return torch.ones(rows, dtype=torch.float64, device="cpu")
+    values = inputs.as_tensor(weights, "the weights").detach().cpu().double()
+    if values.shape not in ((rows,), (rows, 1)):
+        raise ValueError(f"Expected weights of shape ({rows},); got {tuple(values.shape)}.")
+    values = values.flatten()
+    for (row,) in (~values.isfinite() | (values < 0)).nonzero()[:1].tolist():
+        raise ValueError(f"Expected finite, non-negative weights; got {values[row]} in row {row}.")
+    return values / values.max() if values.any() else values
+
+
+def _check_same_on_all_ranks(survey: Survey) -> None:
+    means = torch.cat([moments.mean.flatten() for moments in survey.moments.values()])
+    (rows, first), *others = ranks.gather((survey.rows, means))
+    if not all(count == rows and torch.allclose(mean, first) for count, mean in others):
+        raise ValueError(
+            "Expected the same table on every rank, as fit shares it out; got different ones. "
+            "Seed all ranks alike while making it, or pass a DataLoader."
+        )
