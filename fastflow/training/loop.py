@@ -87,8 +87,7 @@ def train(
         validate: The validation loss, equal on all ranks. Without it, later weights are better.
     """
     _set_training(flow)
-    with torch.no_grad():
-        objective(*first)
+    objective(*first)
     ranks.share_state(flow)
     graph = plan.graph and flow.anchor.is_cuda and ranks.size() == 1
     step = Step(objective, plan.weight_decay, capturable=graph)

@@ -73,7 +73,9 @@ class Columns:
     def column(self, index: Sequence[int]) -> str:
         if len(index) != 1:
             return f"element {tuple(index)}"
-        return f"column {index[0]}" + ("" if self.labels is None else f" ({self.labels[index[0]]!r})")
+        return f"column {index[0]}" + (
+            "" if self.labels is None else f" ({self.labels[index[0]]!r})"
+        )
 
     def require(self, good: Tensor, values: Tensor, start: int, expected: str) -> None:
         """Refuse the first value that is not good, in rows that are counted from ``start``."""

@@ -86,7 +86,9 @@ class Survey:
             scaling.data.set(data.mean, data.variance.sqrt().where(data.low < data.high, 1))
             if context is not None and scaling.context is not None:
                 constant_scale = context.mean.abs().clamp(min=1)
-                scaling.context.set(context.mean, context.variance.sqrt().where(varies, constant_scale))
+                scaling.context.set(
+                    context.mean, context.variance.sqrt().where(varies, constant_scale)
+                )
 
     def _check_spread(self, moments: Moments, varies: Tensor, columns: Columns) -> None:
         info = torch.finfo(self.flow.anchor.dtype)
