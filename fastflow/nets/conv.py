@@ -1,16 +1,27 @@
-"""The default conditioner for images and lattices."""
+"""The default conditioner for signals, images and lattices."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from fastflow.shapes import Shape, as_shape
+from fastflow import shapes
 
 
 class ConvNet(nn.Module):
-    """A ReLU network of convolutions of size 3, which keeps the size of its input."""
+    """A ReLU network of convolutions of size 3, from (rows, inputs, *space) to the same space.
+
+    Args:
+        inputs: The number of input channels, which may be 0.
+        outputs: The number of output channels.
+        hidden: The numbers of hidden channels.
+        dims: The number of spatial dimensions, from 1 to 3.
+        context: The context's event shape. One with ``1 + dims`` dimensions is an image, which
+            joins the input as more channels. Any other is flattened, and seen by every site.
+        periodic: Whether space wraps around. Otherwise it is padded with zeros.
+    """
 
     def __init__(
         self,
@@ -19,24 +30,71 @@ class ConvNet(nn.Module):
         hidden: Sequence[int] = (64, 64),
         *,
         dims: int = 2,
-        context: Shape | None = None,
+        context: shapes.Shape | None = None,
         periodic: bool = False,
     ) -> None:
         super().__init__()
+        if dims not in (1, 2, 3):
+            raise ValueError(
+                "Expected 1 to 3 spatial dimensions for the default conditioner; "
+                f"got {dims}. Pass a conditioner of your own."
+            )
+        self.inputs, self.outputs, self.periodic = inputs, outputs, periodic
+        if context is not None:
+            inputs += context[0] if len(context) == 1 + dims else math.prod(context)
+        # A convolution needs a channel on either side: `forward` makes one up, or drops it.
+        sizes = (max(inputs, 1), *shapes.as_shape(hidden, "hidden"), max(outputs, 1))
         conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[dims - 1]
-        sizes = (inputs + (context[0] if context else 0), *as_shape(hidden, "hidden"), outputs)
-        mode = "circular" if periodic else "zeros"
-        self.layers = nn.ModuleList(
-            conv(*p, 3, padding=1, padding_mode=mode) for p in pairwise(sizes)
-        )
+        padding = 0 if periodic else 1
+        self.layers = nn.ModuleList(conv(*pair, 3, padding=padding) for pair in pairwise(sizes))
         for parameter in self.layers[-1].parameters():
             nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        if context is not None:
-            context = context[(..., *[None] * (x.ndim - context.ndim))]
-            x = torch.cat([x, context.expand(-1, -1, *x.shape[2:])], 1)
+        rows, channels, *space = x.shape
+        if channels != self.inputs:
+            raise ValueError(
+                f"Expected {self.inputs} input channels for the default conditioner; got "
+                f"{channels}. It takes their number from the mask: give `keep` all its channels."
+            )
         *hidden, last = self.layers
+        dtype = next(last.parameters()).dtype
+        x = x.to(dtype)
+        if context is not None:
+            x = _join(x, context.to(dtype))
+        if x.shape[1] == 0:
+            x = x.new_ones((rows, 1, *space))
+        if self.periodic:
+            # Wrapping the narrow input once, for all layers, saves copying each wide activation.
+            x = _wrap(x, len(self.layers))
         for layer in hidden:
             x = layer(x).relu_()
-        return last(x)
+        return last(x) if self.outputs else last(x)[:, :0]
+
+    def extra_repr(self) -> str:
+        return f"periodic={self.periodic}"
+
+
+def _join(x: Tensor, context: Tensor) -> Tensor:
+    """The channels of ``x``, then those of the context, in ``x``'s memory format."""
+    space = x.shape[2:]
+    if context.ndim != x.ndim:
+        context = context.unsqueeze(-1).flatten(1)[(..., *[None] * len(space))]
+    elif not shapes.fits(context.shape[2:], space):
+        raise ValueError(
+            f"Expected an image context of x's spatial size, {tuple(space)}; "
+            f"got {tuple(context.shape[2:])}."
+        )
+    context = context.expand(-1, -1, *space)
+    if x.stride(1) == 1:
+        return torch.cat([x.movedim(1, -1), context.movedim(1, -1)], -1).movedim(-1, 1)
+    return torch.cat([x, context], 1)
+
+
+def _wrap(x: Tensor, margin: int) -> Tensor:
+    """Continue every spatial dimension periodically, by ``margin`` sites at both ends."""
+    for dim in range(2, x.ndim):
+        periods = -(-margin // x.shape[dim])
+        tiled = x if periods == 1 else torch.cat([x] * periods, dim)
+        x = torch.cat([tiled.narrow(dim, -margin, margin), x, tiled.narrow(dim, 0, margin)], dim)
+    return x
