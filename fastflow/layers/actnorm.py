@@ -1,0 +1,94 @@
+"""A learned scale and shift for each channel, which starts from the data's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastflow import backend, shapes
+from fastflow.layers.shaped import ShapedLayer
+
+
+class ActNorm(ShapedLayer):
+    """x = (u·exp(log_scale) + shift)·scale + loc, for each channel (Kingma and Dhariwal 2018).
+
+    A new layer is the identity. Its first training call, which is one in training mode and with
+    gradients enabled, initialises it for good. If that call is `inverse` and the parameters are
+    still zero, ``loc`` and ``scale`` become the batch's mean and standard deviation. They are
+    buffers, so `DistributedDataParallel` gives every rank those of the first.
+
+    Args:
+        shape: The number of features, or an event shape (channels, *space).
+    """
+
+    loc: Tensor
+    scale: Tensor
+    initialized: Tensor
+
+    def __init__(self, shape: int | Sequence[int]) -> None:
+        super().__init__(shape)
+        size = (self.shape[0], *[1] * len(self.shape[1:]))
+        self.log_scale = nn.Parameter(torch.zeros(size))
+        self.shift = nn.Parameter(torch.zeros(size))
+        self.register_buffer("loc", torch.zeros(size))
+        self.register_buffer("scale", torch.ones(size))
+        self.register_buffer("initialized", torch.tensor(False))
+        self._pending = True  # mirrors the buffer, so that no call waits for a GPU
+
+    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map base to data, and return the output and its logdet."""
+        self._batch_shape(u)
+        if self._pending:
+            self._initialize(None)
+        log_scale, shift = self._affine(u)
+        x = torch.addcmul(shift, u, log_scale.exp())
+        return x.to(self._dtype(u)), self._at_every_site(log_scale.sum(), u)
+
+    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map data to base, and return the output and its logdet."""
+        self._batch_shape(x)
+        if self._pending:
+            self._initialize(x)
+        log_scale, shift = self._affine(x)
+        log_scale = -log_scale
+        u = (x - shift) * log_scale.exp()
+        return u.to(self._dtype(x)), self._at_every_site(log_scale.sum(), x)
+
+    def _dtype(self, x: Tensor) -> torch.dtype:
+        return torch.promote_types(x.dtype, self.loc.dtype)
+
+    def _affine(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-scale and the shift of the whole map, in at least float32."""
+        # Copied, since DistributedDataParallel writes into buffers that a graph may have saved.
+        scale = self.scale.to(shapes.wide(self._dtype(x)), copy=True)
+        return self.log_scale + scale.log(), torch.addcmul(self.loc, self.shift, scale)
+
+    def _initialize(self, data: Tensor | None) -> None:
+        compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        if not (self.training and torch.is_grad_enabled() and (compiling or backend.is_plain())):
+            return
+        if data is not None and data.numel() == 0:
+            return
+        with torch.no_grad():
+            if data is not None:
+                self._standardize(data)
+            self.initialized.fill_(True)
+        self._pending = False
+
+    def _standardize(self, data: Tensor) -> None:
+        """Set ``loc`` and ``scale``, except where the layer was edited or the data cannot say."""
+        values = data.movedim(self.channel_dim, 0).reshape(self.shape[0], -1)
+        values = values.to(shapes.wide(values.dtype))
+        values = values.where(values.isfinite(), torch.nan)
+        mean = values.nanmean(1, keepdim=True)
+        std = (values - mean).square().nanmean(1).sqrt().view_as(self.scale)
+        mean = mean.view_as(self.loc)
+        unset = ~(self.initialized | self.log_scale.any() | self.shift.any())
+        varies = std > 16 * torch.finfo(values.dtype).eps * mean.abs()  # by more than rounding
+        self.loc.copy_(mean.where(unset & mean.isfinite(), self.loc))
+        self.scale.copy_(std.where(unset & varies & std.isfinite(), self.scale))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._pending = not self.initialized

@@ -1,0 +1,40 @@
+"""What the layers that are built from an event shape share."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from fastflow import shapes
+
+
+class ShapedLayer(nn.Module):
+    """A layer on events of shape (channels, *space), where a spatial size of 1 fits any size.
+
+    Rows of features are events with channels and no space.
+    """
+
+    def __init__(self, shape: int | Sequence[int]) -> None:
+        super().__init__()
+        self.shape = shapes.as_shape(shape, "shape")
+        if not self.shape:
+            raise ValueError("Expected a shape (channels, *space); got ().")
+        self.channel_dim = -len(self.shape)
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}"
+
+    def _batch_shape(self, x: Tensor) -> shapes.Shape:
+        """Check an input, and return its batch shape."""
+        shapes.check_floating(x)
+        event = x.shape[self.channel_dim :]
+        if event != self.shape and not (
+            shapes.fits(self.shape, event) and event[0] == self.shape[0]
+        ):
+            raise ValueError(f"Expected x with events of shape {self.shape}; got {tuple(x.shape)}.")
+        return x.shape[: self.channel_dim]
+
+    def _at_every_site(self, logdet: Tensor, x: Tensor) -> Tensor:
+        """Each sample's logdet, from the one that all of its sites share."""
+        batch = self._batch_shape(x)
+        return (logdet * math.prod(x.shape[len(batch) + 1 :])).expand(batch)
