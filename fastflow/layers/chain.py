@@ -6,7 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastflow import backend
+from fastflow.layers.checkpoint import apply, can_checkpoint, checkpointed
 from fastflow.layers.coupling import AffineCoupling, SplineCoupling, run_couplings
+from fastflow.layers.shaped import ShapedLayer
 
 
 class Chain(nn.Module):
@@ -14,13 +16,18 @@ class Chain(nn.Module):
 
     A layer is any module whose ``forward`` and ``inverse`` take ``(x, context)`` and return
     ``(output, logdet)``. A chain is indexed like a list, and ``chain[i] = layer`` replaces one.
+
+    Args:
+        checkpoint: Whether each layer keeps only its input for the backward pass, and runs again
+            there. Gradients and running statistics stay the same.
     """
 
-    def __init__(self, *layers: nn.Module) -> None:
+    def __init__(self, *layers: nn.Module, checkpoint: bool = False) -> None:
         super().__init__()
         if not layers:
             raise ValueError("Expected at least one layer; got none.")
         self.layers = nn.ModuleList(map(check_layer, layers))
+        self.checkpoint = checkpoint
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map base to data, and return the output and its logdet."""
@@ -33,12 +40,17 @@ class Chain(nn.Module):
     def run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         """Apply the layers in either direction."""
         layers = list(self.layers)
+        if inverse:
+            layers.reverse()
+        recompute = self.checkpoint and can_checkpoint()
         logdet: Any = None
-        for group in _groups(layers[::-1] if inverse else layers):
+        for group in [[layer] for layer in layers] if recompute else _groups(layers):
             if len(group) > 1:
                 x, step = run_couplings(group, x, context, inverse)
+            elif recompute and _saves_memory(group[0]):
+                x, step = checkpointed(group[0], x, context, inverse)
             else:
-                x, step = group[0].inverse(x, context) if inverse else group[0](x, context)
+                x, step = apply(group[0], x, context, inverse)
             logdet = step if logdet is None else logdet + step
         return x, logdet
 
@@ -49,7 +61,9 @@ class Chain(nn.Module):
         return iter(self.layers)
 
     def __getitem__(self, index: int | slice) -> nn.Module:
-        return Chain(*self.layers[index]) if isinstance(index, slice) else self.layers[index]
+        if isinstance(index, slice):
+            return Chain(*self.layers[index], checkpoint=self.checkpoint)
+        return self.layers[index]
 
     def __setitem__(self, index: int, layer: nn.Module) -> None:
         self.layers[index] = check_layer(layer)
@@ -61,6 +75,14 @@ def check_layer(layer: nn.Module) -> nn.Module:
             f"Expected a module with forward and inverse methods; got {type(layer).__name__}."
         )
     return layer
+
+
+def _saves_memory(layer: nn.Module) -> bool:
+    """Whether a layer would keep more than its input, and does not checkpoint by itself."""
+    inside = list(layer.modules())
+    if isinstance(layer, ShapedLayer) and len(inside) == 1:
+        return False
+    return not any(isinstance(module, Chain) and module.checkpoint for module in inside)
 
 
 def _groups(layers: Iterable[Any]) -> list[list[Any]]:
