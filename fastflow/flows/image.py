@@ -1,0 +1,157 @@
+"""A ready-made multi-scale flow for images."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastflow import backend, inputs, masks, shapes
+from fastflow.flows.conditioned import Conditioned
+from fastflow.flows.flow import Flow
+from fastflow.inputs import Data
+from fastflow.layers.actnorm import ActNorm
+from fastflow.layers.chain import Chain
+from fastflow.layers.coupling import AffineCoupling
+from fastflow.layers.dequantize import Dequantize
+from fastflow.layers.linear import LULinear
+from fastflow.layers.split import Split
+from fastflow.layers.squeeze import Squeeze
+
+
+class ImageFlow(Flow):
+    """A multi-scale flow for whole-number pixels, after Glow (Kingma and Dhariwal 2018).
+
+    From the data's side it dequantises, and then at each scale squeezes, applies ``layers`` steps
+    of `ActNorm`, `LULinear` and `AffineCoupling`, and splits off half of the channels.
+
+    The density is over continuous pixel values: `sample` returns those, and `quantize` rounds
+    them. `log_prob` adds the noise of `Dequantize` to an image of whole numbers.
+
+    Args:
+        shape: (channels, *space), with one to three spatial dimensions.
+        context: The size or event shape of the context, or 0 for none. It may be an image of the
+            same spatial size.
+        levels: The number of values that a pixel can take, from 0 to ``levels − 1``.
+        scales: How often to halve the spatial sizes. The default is as often as they allow, up
+            to 3 times and down to a size of 2. With 0, the couplings use checkerboards.
+        layers: The number of steps at each scale.
+        hidden: The hidden channels of each conditioner.
+        checkpoint: Whether to recompute the conditioners in the backward pass, to save memory.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        context: int | Sequence[int] = 0,
+        *,
+        levels: int = 256,
+        scales: int | None = None,
+        layers: int = 8,
+        hidden: Sequence[int] = (64, 64),
+        checkpoint: bool = False,
+    ) -> None:
+        shape = shapes.as_shape(shape, "shape")
+        (layers,) = shapes.as_shape(layers, "layers")
+        if not 2 <= len(shape) <= 4:
+            raise ValueError(f"Expected a shape (channels, *space) with 1 to 3 sizes; got {shape}.")
+        if scales is None:
+            scales = sum(all(n % 2**k == 0 and n > 2**k for n in shape[1:]) for k in (1, 2, 3))
+        (scales,) = shapes.as_shape(scales, "scales", minimum=0)
+        if any(size % 2**scales for size in shape[1:]):
+            raise ValueError(f"Expected spatial sizes that halve {scales} times; got {shape[1:]}.")
+
+        event = shapes.as_context_shape(context)
+        body = _build(shape, event, scales, layers, hidden, checkpoint)
+        parts = body, Dequantize(shape, levels)
+        if event is None:
+            transform = Chain(*parts)
+        else:
+            transform = Conditioned(*parts, context=event, embedding=None, standardize=True)
+        super().__init__(transform, shape, context=context)
+        self.levels = levels
+
+    def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
+        """The log-density at each point, or at a random point of a whole-number image's cell."""
+        x = self._arrange(x)
+        if x.is_cpu and x.is_floating_point() and backend.is_plain(x):  # no GPU is made to wait
+            self._refuse_rescaled(x.detach())
+        return super().log_prob(x if x.is_floating_point() else x.to(self.anchor.dtype), context)
+
+    def bits_per_dim(self, images: Data, context: Data | None = None) -> Tensor:
+        """Each image's −log₂ probability per pixel and channel: on average, an upper bound."""
+        log_prob = self.log_prob(self.as_images(images).to(self.anchor.device), context)
+        return log_prob / (-math.log(2) * math.prod(self.shape))
+
+    def quantize(self, x: Tensor) -> Tensor:
+        """Round samples to images: uint8 for up to 256 levels, and int64 beyond."""
+        return self.transform[-1].quantize(x)  # type: ignore[index]
+
+    def as_images(self, images: Data) -> Tensor:
+        """A tensor of shape (..., channels, *space), checked to hold pixel values."""
+        images = self._arrange(images)
+        rows = images.detach().reshape(-1, *self.shape)
+        for block in rows.split(max(1, 2**22 // math.prod(self.shape))):
+            block = block.to(shapes.wide(block.dtype))
+            wrong = block[block != self.quantize(block)]
+            if len(wrong):
+                raise ValueError(self._not_pixels(wrong[0].item()))
+        return images
+
+    def _arrange(self, images: Data) -> Tensor:
+        """Take channels in the last dimension, or no channel dimension for a single one, too."""
+        if isinstance(images, np.ndarray) and images.dtype == np.uint8:
+            x = torch.from_numpy(np.require(images, requirements=["C", "W"]))
+        else:
+            x = inputs.as_tensor(images, "the images")
+        if not isinstance(images, Tensor):
+            x = x.to(self.anchor.device)
+        (channels, *space), ndim = self.shape, len(self.shape)
+        if x.shape[-ndim:] != self.shape:
+            if x.shape[-ndim:] == (*space, channels):
+                x = x.movedim(-1, -ndim)
+            elif channels == 1 and x.shape[1 - ndim :] == self.shape[1:]:
+                x = x.unsqueeze(-ndim)
+        shapes.batch_shape(x, self.shape, "images")
+        return x
+
+    def _refuse_rescaled(self, x: Tensor) -> None:
+        """Images divided by 255 are valid points, but nobody means them as nearly black ones."""
+        if x.numel() and 0 <= x.min() <= x.max() <= 1:
+            pixels, fractions = x.double() * (self.levels - 1), x[x != x.round()]
+            if len(fractions) and (pixels - pixels.round()).abs().max() < 1e-4:
+                raise ValueError(self._not_pixels(fractions[0].item()))
+
+    def _not_pixels(self, value: float) -> str:
+        return (
+            f"Expected pixels as whole numbers from 0 to {self.levels - 1}; got {value:g}. "
+            f"For images scaled to [0, 1], pass (images * {self.levels - 1}).round()."
+        )
+
+
+def _build(
+    shape: shapes.Shape,
+    context: shapes.Shape | None,
+    scales: int,
+    layers: int,
+    hidden: Sequence[int],
+    checkpoint: bool,
+) -> nn.Module:
+    """One scale's steps, with all the coarser scales on their base side."""
+    inner, seen = shape, context
+    if scales:
+        inner = Squeeze.inner_shape(shape)
+        if context is not None and len(context) == len(shape):
+            seen = Squeeze.inner_shape(context)
+    steps: list[nn.Module] = []
+    if scales > 1:
+        coarser = _build(Split.inner_shape(inner), seen, scales - 1, layers, hidden, checkpoint)
+        steps.append(Split(inner, coarser))
+    keep = masks.channels(inner) if scales else masks.checkerboard(inner)
+    for _ in range(layers):
+        coupling = AffineCoupling(keep, context=seen or 0, hidden=hidden)
+        steps += [coupling, LULinear(inner), ActNorm(inner)]
+        keep = keep if scales else ~keep
+    chain = Chain(*steps, checkpoint=checkpoint)
+    return Squeeze(shape, chain, context=context or 0) if scales else chain

@@ -1,0 +1,117 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from fastflow.flows.image import ImageFlow
+from fastflow.layers.squeeze import Squeeze
+from tests.helpers import randomize
+from tests.layers.jacobian import assert_bijection
+
+
+def small(shape=(3, 4, 4), context=0, **options):
+    return randomize(ImageFlow(shape, context, **{"layers": 2, "hidden": (4,)} | options), 0.2)
+
+
+def seeded(function, *args):
+    torch.manual_seed(1)
+    return function(*args)
+
+
+@pytest.mark.parametrize(
+    ("shape", "scales", "context"),
+    [
+        ((1, 4, 4), 2, 0),
+        ((2, 3, 3), None, 2),
+        ((1, 8), 3, 0),
+        ((1, 4, 2, 2), 1, 2),
+        ((1, 4, 4), 2, (2, 4, 4)),
+    ],
+    ids=str,
+)
+def test_bijection(backend, shape, scales, context):
+    flow = small(shape, context, scales=scales).double()
+    c = torch.randn(context).double() if context else None
+    assert_bijection(flow.transform, torch.randn(2, *shape).double(), c)
+
+
+@pytest.mark.parametrize(
+    ("size", "scales"), [(7, 0), (2, 0), (4, 1), (8, 2), (28, 2), (32, 3), (64, 3)]
+)
+def test_default_scales(size, scales):
+    assert sum(isinstance(m, Squeeze) for m in small((1, size, size)).modules()) == scales
+
+
+def test_bits_per_dim_bounds_the_code_length():
+    flow = small((1, 2), levels=3, scales=1).eval()
+    images = torch.cartesian_prod(torch.arange(3), torch.arange(3))[:, None]
+    with torch.no_grad():
+        bits = flow.bits_per_dim(images.expand(20000, 9, 1, 2))
+    mass = (2 ** (-2 * bits)).mean(0)
+    cells = flow.sample(200000).round()
+    frequency = (cells[:, None] == images).all((2, 3)).float().mean(0)
+    torch.testing.assert_close(mass, frequency, atol=0.005, rtol=0)
+    assert (bits.mean(0) > -mass.log2() / 2).all()
+
+
+FORMS = {
+    "float": lambda x: x.float(),
+    "int64": lambda x: x.long(),
+    "channels_last": lambda x: x.to(memory_format=torch.channels_last),
+    "numpy": lambda x: x.numpy(),
+    "numpy_float64": lambda x: x.double().numpy(),
+    "numpy_flipped": lambda x: x.flip(2).numpy()[:, :, ::-1],
+    "height_width_channels": lambda x: np.moveaxis(x.numpy(), 1, -1),
+    "lists": lambda x: x.tolist(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_images_as_people_have_them(form):
+    flow, images = small().eval(), torch.randint(256, (5, 3, 4, 4), dtype=torch.uint8)
+    expected = seeded(flow.log_prob, images)
+    torch.testing.assert_close(seeded(flow, FORMS[form](images)), expected)
+    bits = seeded(flow.bits_per_dim, FORMS[form](images))
+    torch.testing.assert_close(bits, -expected / (48 * math.log(2)))
+
+
+def test_grey_images_need_no_channel_dimension():
+    flow, images = small((1, 4, 4)).eval(), torch.randint(256, (5, 4, 4))
+    assert torch.equal(seeded(flow, images), seeded(flow, images[:, None]))
+
+
+def test_samples():
+    flow = small(context=2, levels=17)
+    samples = flow.sample(50, torch.randn(3, 2))
+    images = flow.quantize(samples)
+    assert images.shape == (50, 3, 3, 4, 4) and images.dtype == torch.uint8 and images.max() == 16
+    assert flow.bits_per_dim(images, torch.randn(3, 2)).isfinite().all()
+    assert flow.bits_per_dim(images[:0], torch.randn(2)).shape == (0, 3)
+
+
+def test_checkpoint_changes_no_gradient():
+    images, results = torch.randint(256, (4, 1, 8, 8)), []
+    for checkpoint in False, True:
+        flow = seeded(lambda c: small((1, 8, 8), checkpoint=c), checkpoint)
+        results.append(torch.autograd.grad(seeded(flow, images).sum(), list(flow.parameters())))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("value", [-1, 17, 0.5, math.nan])
+def test_refuses_other_pixels(value):
+    images = torch.zeros(2, 3, 4, 4)
+    images[1, 2, 3, 3] = value
+    with pytest.raises(ValueError, match=f"whole numbers from 0 to 16; got {value}"):
+        small(levels=17).bits_per_dim(images)
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match=r"\(images \* 255\).round\(\)"):
+        small().log_prob(torch.randint(256, (2, 3, 4, 4)) / 255)
+    with pytest.raises(ValueError, match=r"images of shape \(\.\.\., 3, 4, 4\); got \(2, 4, 4\)"):
+        small().log_prob(torch.zeros(2, 4, 4))
+    with pytest.raises(ValueError, match=r"halve 3 times; got \(28, 28\)"):
+        ImageFlow((1, 28, 28), scales=3)
+    with pytest.raises(ValueError, match=r"shape \(channels, \*space\)"):
+        ImageFlow(64)
