@@ -61,7 +61,7 @@ class Spline(Transform):
         return packed.split_with_sizes([self.bins, self.bins, self.count - 2 * self.bins])
 
     def constants(self) -> dict[str, object]:
-        return {name.upper(): value for name, value in vars(self).items()}
+        return {"SPLINE": self}
 
     def formula(self, x: Tensor, parts: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
         widths, heights, slopes = parts

@@ -160,6 +160,8 @@ def run_couplings(
 
     if first.sides is None:
         keep = first.keep
+        if x.ndim > 2 and x.stride(1) == 1:  # `where` follows its mask's memory format
+            keep = keep.movedim(0, -1).contiguous().movedim(-1, 0)
         y, logdet = first._update(torch.where(keep, x, 0), x, keep, context, inverse)
     else:
         kept_at, moved_at = first._positions()
