@@ -1,6 +1,7 @@
 """Coupling flows for PyTorch, with fused Triton kernels."""
 
 from fastflow import functional, masks, nets, scales
+from fastflow.adapters import accelerate
 from fastflow.backend import use_backend
 from fastflow.flows.flow import Flow
 from fastflow.flows.tabular import RealNVP, SplineFlow
@@ -14,6 +15,7 @@ __all__ = [
     "RealNVP",
     "SplineCoupling",
     "SplineFlow",
+    "accelerate",
     "functional",
     "masks",
     "nets",

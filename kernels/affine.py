@@ -4,12 +4,18 @@ import triton
 import triton.language as tl
 
 from fastflow.kernels import scales, tiles
+from fastflow.kernels.tiles import Operand
 
 
 @triton.jit
 def transform(
-    x, raw, shift, INVERSE: tl.constexpr, SCALE_MAP: tl.constexpr, SHIFT_GAIN: tl.constexpr
-):
+    x: tl.tensor,
+    raw: tl.tensor,
+    shift: tl.tensor,
+    INVERSE: tl.constexpr,
+    SCALE_MAP: tl.constexpr,
+    SHIFT_GAIN: tl.constexpr,
+) -> tl.tuple:
     """The output, and the log of its derivative by ``x``."""
     s, _ = scales.log_scale(raw, SCALE_MAP)
     if INVERSE:
@@ -22,10 +28,20 @@ def transform(
 
 @triton.jit(do_not_specialize=["rows"])
 def forward(
-    X, Y, Keep, Raw, Shift, Logdet,
-    rows, groups, splits, TILING: tl.constexpr,
-    INVERSE: tl.constexpr, SCALE_MAP: tl.constexpr, SHIFT_GAIN: tl.constexpr,
-):  # fmt: skip
+    X: Operand,
+    Y: Operand,
+    Keep: Operand,
+    Raw: Operand,
+    Shift: Operand,
+    Logdet: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    splits: tl.tensor,
+    TILING: tl.constexpr,
+    INVERSE: tl.constexpr,
+    SCALE_MAP: tl.constexpr,
+    SHIFT_GAIN: tl.constexpr,
+) -> None:
     tile = tiles.locate(rows, groups, splits, TILING)
     x = tiles.load(X, tile, TILING)
     raw, shift = tiles.load(Raw, tile, TILING), tiles.load(Shift, tile, TILING)
@@ -39,10 +55,23 @@ def forward(
 
 @triton.jit(do_not_specialize=["rows"])
 def backward(
-    X, GradY, Keep, Raw, Shift, GradX, GradRaw, GradShift, GradLogdet,
-    rows, groups, splits, TILING: tl.constexpr,
-    INVERSE: tl.constexpr, SCALE_MAP: tl.constexpr, SHIFT_GAIN: tl.constexpr,
-):  # fmt: skip
+    X: Operand,
+    GradY: Operand,
+    Keep: Operand,
+    Raw: Operand,
+    Shift: Operand,
+    GradX: Operand,
+    GradRaw: Operand,
+    GradShift: Operand,
+    GradLogdet: Operand,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    splits: tl.tensor,
+    TILING: tl.constexpr,
+    INVERSE: tl.constexpr,
+    SCALE_MAP: tl.constexpr,
+    SHIFT_GAIN: tl.constexpr,
+) -> None:
     tile = tiles.locate(rows, groups, splits, TILING)
     x, raw = tiles.load(X, tile, TILING), tiles.load(Raw, tile, TILING)
     grad_y, grad_s = tiles.load(GradY, tile, TILING), tiles.load(GradLogdet, tile, TILING)

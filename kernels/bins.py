@@ -8,13 +8,16 @@ import triton
 import triton.language as tl
 
 from fastflow.kernels import tiles
+from fastflow.kernels.tiles import Operand, Tile
 
 
 @triton.jit
-def load(operand, tile, mask, COUNT: tl.constexpr, TILING: tl.constexpr):
+def load(
+    operand: Operand, tile: Tile, mask: tl.tensor, COUNT: tl.constexpr, TILING: tl.constexpr
+) -> tl.tuple:
     """All COUNT bins of each element, or zeros where ``mask`` is False."""
     pointer = tiles.pointers(operand, tile, TILING)
-    values = ()
+    values: tl.tuple = ()
     if len(operand[4]) == 0:
         for start in tl.static_range(0, COUNT, 8):
             j = start + tl.arange(0, 8)[None, :]
@@ -28,7 +31,9 @@ def load(operand, tile, mask, COUNT: tl.constexpr, TILING: tl.constexpr):
 
 
 @triton.jit
-def gather(operand, tile, index, mask, TILING: tl.constexpr):
+def gather(
+    operand: Operand, tile: Tile, index: tl.tensor, mask: tl.tensor, TILING: tl.constexpr
+) -> tl.tensor:
     """One bin of each element, or zero where ``mask`` is False."""
     offset = index.to(TILING.index)
     if len(operand[4]) != 0:
@@ -38,7 +43,7 @@ def gather(operand, tile, index, mask, TILING: tl.constexpr):
 
 
 @triton.jit
-def store(operand, tile, values, TILING: tl.constexpr):
+def store(operand: Operand, tile: Tile, values: tl.tuple, TILING: tl.constexpr) -> None:
     if operand is not None:
         COUNT: tl.constexpr = len(values)
         dtype: tl.constexpr = operand[0].dtype.element_ty
@@ -57,7 +62,7 @@ def store(operand, tile, values, TILING: tl.constexpr):
 
 
 @triton.jit
-def _split_eight(tile):
+def _split_eight(tile: tl.tensor) -> tl.tuple:
     even, odd = tl.split(tl.reshape(tile, (tile.shape[0], 2, 2, 2)))
     v04, v26 = tl.split(even)
     v15, v37 = tl.split(odd)
@@ -69,7 +74,7 @@ def _split_eight(tile):
 
 
 @triton.jit
-def _join_eight(v):
+def _join_eight(v: tl.tuple) -> tl.tensor:
     even = tl.join(tl.join(v[0], v[4]), tl.join(v[2], v[6]))
     odd = tl.join(tl.join(v[1], v[5]), tl.join(v[3], v[7]))
     return tl.reshape(tl.join(even, odd), (v[0].shape[0], 8))

@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     splits: int
     """The number of programs that share a row."""
     tiling: Tiling
-    addressing: tuple[tuple[object, ...] | None, ...]
+    addressing: tuple[tuple[object, ...], ...]
 
 
 class Strided(NamedTuple):
@@ -91,7 +91,7 @@ def plan(
         groups=cols // lanes,
         splits=splits,
         tiling=Tiling(tile // tile_cols, tile_cols, lanes, index, dtype),
-        addressing=tuple(None if operand is None else address(operand) for operand in operands),
+        addressing=tuple(() if operand is None else address(operand) for operand in operands),
     )
 
 

@@ -12,7 +12,7 @@ PI = tl.constexpr(math.pi)
 
 
 @triton.jit
-def sigmoids(x):
+def sigmoids(x: tl.tensor) -> tl.tuple:
     """σ(x) and σ(−x), each accurate in its tail."""
     small = tl.exp(-tl.abs(x))
     large = 1 / (1 + small)
@@ -21,7 +21,7 @@ def sigmoids(x):
 
 
 @triton.jit
-def log_sigmoid(x):
+def log_sigmoid(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))
     rounded = 1 + small
     # The second term restores what the sum has rounded away.
@@ -30,21 +30,21 @@ def log_sigmoid(x):
 
 
 @triton.jit
-def softplus(x):
+def softplus(x: tl.tensor) -> tl.tuple:
     """log(1 + eˣ) and its derivative. Like torch's, it is x itself above 20."""
     rate, _ = sigmoids(x)
     return tl.where(x > 20, x, -log_sigmoid(-x)), tl.where(x > 20, 1.0, rate)
 
 
 @triton.jit
-def softsign(x):
+def softsign(x: tl.tensor) -> tl.tuple:
     """x / (1 + |x|) and its derivative."""
     shrink = 1 / (1 + tl.abs(x))
     return x * shrink, shrink * shrink
 
 
 @triton.jit
-def tanh(x):
+def tanh(x: tl.tensor) -> tl.tuple:
     """tanh(x) and its derivative."""
     small = tl.exp(-2 * tl.abs(x))
     far = (1 - small) / (1 + small)
@@ -57,7 +57,7 @@ def tanh(x):
 
 
 @triton.jit
-def atan(x):
+def atan(x: tl.tensor) -> tl.tuple:
     """atan(x) and its derivative: the nearest multiple of π/4, plus a series for the rest."""
     size = tl.abs(x)
     middle, steep = size > 2**0.5 - 1, size > 2**0.5 + 1

@@ -9,7 +9,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _shares(point, bin, s, INVERSE: tl.constexpr):
+def _shares(point: tl.tensor, bin: tl.tuple, s: tl.tensor, INVERSE: tl.constexpr) -> tl.tuple:
     x0, x1, y0, y1, d0, d1 = bin
     if INVERSE:
         below, above = (point - y0) / (y1 - y0), (y1 - point) / (y1 - y0)
@@ -25,14 +25,14 @@ def _shares(point, bin, s, INVERSE: tl.constexpr):
 
 
 @triton.jit
-def _terms(a, b, s, d0, d1):
+def _terms(a: tl.tensor, b: tl.tensor, s: tl.tensor, d0: tl.tensor, d1: tl.tensor) -> tl.tuple:
     """The output lies at rise : fall of the height, with a slope of bend·(s / (rise + fall))²."""
     lower, upper = s * a + d0 * b, s * b + d1 * a
     return a * lower, b * upper, a * upper + b * lower
 
 
 @triton.jit
-def transform(point, bin, INVERSE: tl.constexpr):
+def transform(point: tl.tensor, bin: tl.tuple, INVERSE: tl.constexpr) -> tl.tuple:
     """The output, and the log of its derivative by ``point``."""
     x0, x1, y0, y1, d0, d1 = bin
     s = (y1 - y0) / (x1 - x0)
@@ -48,7 +48,9 @@ def transform(point, bin, INVERSE: tl.constexpr):
 
 
 @triton.jit
-def gradients(point, bin, grad_y, grad_log, INVERSE: tl.constexpr):
+def gradients(
+    point: tl.tensor, bin: tl.tuple, grad_y: tl.tensor, grad_log: tl.tensor, INVERSE: tl.constexpr
+) -> tl.tuple:
     """The gradients of ``point`` and of the bin, from those of `transform`'s two results."""
     x0, x1, y0, y1, d0, d1 = bin
     per_width = 1 / (x1 - x0)

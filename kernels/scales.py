@@ -7,7 +7,7 @@ from fastflow.kernels import maths
 
 
 @triton.jit
-def log_scale(raw, MAP: tl.constexpr):
+def log_scale(raw: tl.tensor, MAP: tl.constexpr) -> tl.tuple:
     """The log-scale, and its derivative by ``raw``."""
     if MAP[0] == "Identity":
         s, rate = raw, tl.full(raw.shape, 1, raw.dtype)
@@ -21,7 +21,9 @@ def log_scale(raw, MAP: tl.constexpr):
 
 
 @triton.jit
-def _bounded(raw, MAP: tl.constexpr, BOUND: tl.constexpr, SLOPE: tl.constexpr):
+def _bounded(
+    raw: tl.tensor, MAP: tl.constexpr, BOUND: tl.constexpr, SLOPE: tl.constexpr
+) -> tl.tuple:
     HEIGHT: tl.constexpr = 2 * BOUND / maths.PI if MAP[0] == "Atan" else BOUND
     z = raw * (SLOPE / HEIGHT)
     if MAP[0] == "Tanh":
@@ -35,7 +37,9 @@ def _bounded(raw, MAP: tl.constexpr, BOUND: tl.constexpr, SLOPE: tl.constexpr):
 
 
 @triton.jit
-def _log_sigmoid(raw, SHIFT: tl.constexpr, FLOOR: tl.constexpr, POWER: tl.constexpr):
+def _log_sigmoid(
+    raw: tl.tensor, SHIFT: tl.constexpr, FLOOR: tl.constexpr, POWER: tl.constexpr
+) -> tl.tuple:
     scale, rate = maths.sigmoids(raw + SHIFT)
     if FLOOR == 0:
         s = maths.log_sigmoid(raw + SHIFT)
@@ -45,7 +49,7 @@ def _log_sigmoid(raw, SHIFT: tl.constexpr, FLOOR: tl.constexpr, POWER: tl.conste
 
 
 @triton.jit
-def _log_softplus(raw, FLOOR: tl.constexpr, CEILING: tl.constexpr):
+def _log_softplus(raw: tl.tensor, FLOOR: tl.constexpr, CEILING: tl.constexpr) -> tl.tuple:
     scale, rate = maths.softplus(raw)
     scale += FLOOR
     ceiling = tl.full(raw.shape, CEILING, raw.dtype)

@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 
 from fastflow.kernels import bins, maths, rational, tiles
+from fastflow.kernels.tiles import Operand, Tile
 
 
 @triton.jit
-def _logit(raw, SPLINE: tl.constexpr):
+def _logit(raw: tl.tensor, SPLINE: tl.constexpr) -> tl.tuple:
     """A bin's input to the softmax, and its derivative by ``raw``."""
     logit, rate = raw * SPLINE.gain, tl.full(raw.shape, SPLINE.gain, raw.dtype)
     if SPLINE.clip != 0:
@@ -20,44 +21,55 @@ def _logit(raw, SPLINE: tl.constexpr):
 
 
 @triton.jit
-def _sizes(raws, MINIMUM: tl.constexpr, SPLINE: tl.constexpr):
+def _sizes(raws: tl.tuple, MINIMUM: tl.constexpr, SPLINE: tl.constexpr) -> tl.tuple:
     """What the softmax gives each bin beyond its minimum, and the sum of that."""
     top = _logit(raws[0], SPLINE)[0]
     for j in tl.static_range(1, len(raws)):
         top = tl.maximum(top, _logit(raws[j], SPLINE)[0])
-    weights, total = (), tl.zeros_like(top)
+    weights: tl.tuple = ()
+    total = tl.zeros_like(top)
     for j in tl.static_range(len(raws)):
         weights += (tl.exp(_logit(raws[j], SPLINE)[0] - top),)
         total += weights[j]
     unit = (SPLINE.high - SPLINE.low) * (1 - SPLINE.bins * MINIMUM) / total
-    sizes = ()
+    sizes: tl.tuple = ()
     for j in tl.static_range(len(raws)):
         sizes += (weights[j] * unit,)
     return sizes, unit * total
 
 
 @triton.jit
-def _knots(raws, MINIMUM: tl.constexpr, SPLINE: tl.constexpr):
+def _knots(raws: tl.tuple, MINIMUM: tl.constexpr, SPLINE: tl.constexpr) -> tl.tuple:
     """The bins + 1 edges, with exact ends."""
     sizes, _ = _sizes(raws, MINIMUM, SPLINE)
     total = tl.zeros_like(sizes[0])
-    knots = (total + SPLINE.low,)
+    knots: tl.tuple = (total + SPLINE.low,)
     for j in tl.static_range(1, len(raws)):
         total += sizes[j - 1]
         knots += (total + (SPLINE.low + j * MINIMUM * (SPLINE.high - SPLINE.low)),)
-    return knots + (tl.full(total.shape, SPLINE.high, total.dtype),)  # noqa: RUF005 (no * here)
+    knots += (tl.full(total.shape, SPLINE.high, total.dtype),)
+    return knots
 
 
 @triton.jit
-def _knots_backward(raws, k, grad0, grad1, moves, MINIMUM: tl.constexpr, SPLINE: tl.constexpr):
+def _knots_backward(
+    raws: tl.tuple,
+    k: tl.tensor,
+    grad0: tl.tensor,
+    grad1: tl.tensor,
+    moves: tl.tensor,
+    MINIMUM: tl.constexpr,
+    SPLINE: tl.constexpr,
+) -> tl.tuple:
     """The gradients of raw sizes, from those of knots k and k + 1."""
     sizes, total = _sizes(raws, MINIMUM, SPLINE)
-    pulls, mean = (), tl.zeros_like(total)
+    pulls: tl.tuple = ()
+    mean = tl.zeros_like(total)
     for j in tl.static_range(len(raws)):
         pulls += (tl.where(j < k, grad0 + grad1, tl.where(j == k, grad1, 0.0)),)
         mean += pulls[j] * sizes[j]
     mean /= total
-    grads = ()
+    grads: tl.tuple = ()
     for j in tl.static_range(len(raws)):
         grad = (pulls[j] - mean) * sizes[j] * _logit(raws[j], SPLINE)[1]
         grads += (tl.where(moves, grad, 0.0),)
@@ -65,7 +77,14 @@ def _knots_backward(raws, k, grad0, grad1, moves, MINIMUM: tl.constexpr, SPLINE:
 
 
 @triton.jit
-def _slope(Slopes, tile, knot, moves, TILING: tl.constexpr, SPLINE: tl.constexpr):
+def _slope(
+    Slopes: Operand,
+    tile: Tile,
+    knot: tl.tensor,
+    moves: tl.tensor,
+    TILING: tl.constexpr,
+    SPLINE: tl.constexpr,
+) -> tl.tuple:
     """The slope at a knot, and its derivative by its raw value."""
     learned = moves if SPLINE.free_ends else moves & (knot > 0) & (knot < SPLINE.bins)
     raw = bins.gather(Slopes, tile, knot if SPLINE.free_ends else knot - 1, learned, TILING)
@@ -81,9 +100,16 @@ def _slope(Slopes, tile, knot, moves, TILING: tl.constexpr, SPLINE: tl.constexpr
 
 @triton.jit
 def _find(
-    x, Keep, Widths, Heights, Slopes, tile,
-    TILING: tl.constexpr, INVERSE: tl.constexpr, SPLINE: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor,
+    Keep: Operand,
+    Widths: Operand,
+    Heights: Operand,
+    Slopes: Operand,
+    tile: Tile,
+    TILING: tl.constexpr,
+    INVERSE: tl.constexpr,
+    SPLINE: tl.constexpr,
+) -> tl.tuple:
     """Which points move, the bin that holds each, its number, and what it was made from."""
     moves = tiles.moving(Keep, tile, TILING)
     widths = bins.load(Widths, tile, moves, SPLINE.bins, TILING)
@@ -105,9 +131,20 @@ def _find(
 
 @triton.jit(do_not_specialize=["rows"])
 def forward(
-    X, Y, Keep, Widths, Heights, Slopes, Logdet,
-    rows, groups, splits, TILING: tl.constexpr, INVERSE: tl.constexpr, SPLINE: tl.constexpr,
-):  # fmt: skip
+    X: Operand,
+    Y: Operand,
+    Keep: Operand,
+    Widths: Operand,
+    Heights: Operand,
+    Slopes: Operand,
+    Logdet: tl.tensor,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    splits: tl.tensor,
+    TILING: tl.constexpr,
+    INVERSE: tl.constexpr,
+    SPLINE: tl.constexpr,
+) -> None:
     tile = tiles.locate(rows, groups, splits, TILING)
     x = tiles.load(X, tile, TILING)
     moves, bin, _, _ = _find(x, Keep, Widths, Heights, Slopes, tile, TILING, INVERSE, SPLINE)
@@ -120,9 +157,24 @@ def forward(
 
 @triton.jit(do_not_specialize=["rows"])
 def backward(
-    X, GradY, Keep, Widths, Heights, Slopes, GradX, GradWidths, GradHeights, GradSlopes, GradLogdet,
-    rows, groups, splits, TILING: tl.constexpr, INVERSE: tl.constexpr, SPLINE: tl.constexpr,
-):  # fmt: skip
+    X: Operand,
+    GradY: Operand,
+    Keep: Operand,
+    Widths: Operand,
+    Heights: Operand,
+    Slopes: Operand,
+    GradX: Operand,
+    GradWidths: Operand,
+    GradHeights: Operand,
+    GradSlopes: Operand,
+    GradLogdet: Operand,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    splits: tl.tensor,
+    TILING: tl.constexpr,
+    INVERSE: tl.constexpr,
+    SPLINE: tl.constexpr,
+) -> None:
     tile = tiles.locate(rows, groups, splits, TILING)
     x = tiles.load(X, tile, TILING)
     grad_y, grad_log = tiles.load(GradY, tile, TILING), tiles.load(GradLogdet, tile, TILING)

@@ -3,18 +3,26 @@
 A row is a sample, and a column is an element of its event. A program takes one flat tile of
 ROWS × COLS elements. Columns come in groups of LANES, which no operand's dimensions cut through,
 so an offset is computed once a group and the compiler can prove which accesses may be wide.
-
-An operand is None, or (pointer, row dims, group dims, lane stride, bin stride). The last two are
-tuples, empty where lanes or bins lie side by side.
 """
+
+from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
+Tile: TypeAlias = tl.tuple
+"""The row, group and lane of each element, and whether it exists."""
+
+Operand: TypeAlias = tl.tuple
+"""None, or (pointer, row dims, group dims, lane stride, bin stride).
+
+The last two are tuples, empty where the lanes or the bins lie side by side.
+"""
+
 
 @triton.jit
-def locate(rows, groups, splits, TILING: tl.constexpr):
-    """This program's tile: the row, group and lane of each element, and whether it exists."""
+def locate(rows: tl.tensor, groups: tl.tensor, splits: tl.tensor, TILING: tl.constexpr) -> Tile:
+    """This program's tile."""
     ROWS: tl.constexpr = TILING.rows
     LANES: tl.constexpr = TILING.lanes
     GROUPS: tl.constexpr = TILING.cols // LANES
@@ -26,7 +34,7 @@ def locate(rows, groups, splits, TILING: tl.constexpr):
 
 
 @triton.jit
-def _offset(index, dims):
+def _offset(index: tl.tensor, dims: tl.tuple) -> tl.tensor:
     """Walk dims = (stride, size, stride, size, ..., stride), innermost first."""
     offset = 0
     for d in tl.static_range(0, len(dims) - 1, 2):
@@ -36,7 +44,7 @@ def _offset(index, dims):
 
 
 @triton.jit
-def pointers(operand, tile, TILING: tl.constexpr):
+def pointers(operand: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
     row, group, lane, _ = tile
     offset = _offset(row, operand[1]) + _offset(group, operand[2])
     if len(operand[3]) == 0:  # lanes are also aligned, and the strides count whole groups
@@ -51,7 +59,7 @@ def pointers(operand, tile, TILING: tl.constexpr):
 
 
 @triton.jit
-def cast(value, dtype: tl.constexpr):
+def cast(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Convert between float types. 16 and 64 bits meet at 32, as not all targets go directly."""
     if value.dtype != dtype:
         value = value.to(tl.float32).to(dtype)
@@ -59,7 +67,7 @@ def cast(value, dtype: tl.constexpr):
 
 
 @triton.jit
-def load(operand, tile, TILING: tl.constexpr):
+def load(operand: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
     """An operand's values in the working dtype. A missing one is zero."""
     if operand is None:
         value = tl.zeros(tile[3].shape, TILING.dtype)
@@ -69,14 +77,14 @@ def load(operand, tile, TILING: tl.constexpr):
 
 
 @triton.jit
-def store(operand, tile, value, TILING: tl.constexpr):
+def store(operand: Operand, tile: Tile, value: tl.tensor, TILING: tl.constexpr) -> None:
     if operand is not None:
         value = cast(value, operand[0].dtype.element_ty)
         tl.store(pointers(operand, tile, TILING), value, tile[3])
 
 
 @triton.jit
-def moving(keep, tile, TILING: tl.constexpr):
+def moving(keep: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
     """Which elements exist and are not kept."""
     moves = tile[3]
     if keep is not None:
@@ -85,7 +93,9 @@ def moving(keep, tile, TILING: tl.constexpr):
 
 
 @triton.jit
-def store_row_sums(sums, value, rows, splits, TILING: tl.constexpr):
+def store_row_sums(
+    sums: tl.tensor, value: tl.tensor, rows: tl.tensor, splits: tl.tensor, TILING: tl.constexpr
+) -> None:
     """Write the sum of each row's part of the tile into a (rows, splits) tensor."""
     ROWS: tl.constexpr = TILING.rows
     COLS: tl.constexpr = TILING.cols

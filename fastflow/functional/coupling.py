@@ -157,7 +157,7 @@ def _formula_grads(
         torch.autograd.grad(
             [outputs[i] for i in live],
             [tensor for tensor, need in zip(inputs, needed, strict=True) if need],
-            [incoming[i] for i in live],  # type: ignore[misc]
+            [incoming[i] for i in live],
             create_graph=create_graph,
             allow_unused=True,
         )
