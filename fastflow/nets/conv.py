@@ -67,9 +67,14 @@ class ConvNet(nn.Module):
         if self.periodic:
             # Wrapping the narrow input once, for all layers, saves copying each wide activation.
             x = _wrap(x, len(self.layers))
+        # For planes on a CPU, channels-last spares oneDNN from reordering each wide activation.
+        reorder = x.is_cpu and len(space) == 2 and x.stride(1) != 1
+        if reorder:
+            x = x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
         for layer in hidden:
             x = layer(x).relu_()
-        return last(x) if self.outputs else last(x)[:, :0]
+        x = last(x).contiguous() if reorder else last(x)
+        return x if self.outputs else x[:, :0]
 
     def extra_repr(self) -> str:
         return f"periodic={self.periodic}"
