@@ -15,6 +15,7 @@ from fastflow.layers.actnorm import ActNorm
 from fastflow.layers.chain import Chain
 from fastflow.layers.coupling import AffineCoupling
 from fastflow.layers.dequantize import Dequantize
+from fastflow.layers.glow import GlowSteps
 from fastflow.layers.linear import LULinear
 from fastflow.layers.split import Split
 from fastflow.layers.squeeze import Squeeze
@@ -144,14 +145,14 @@ def _build(
         inner = Squeeze.inner_shape(shape)
         if context is not None and len(context) == len(shape):
             seen = Squeeze.inner_shape(context)
-    steps: list[nn.Module] = []
-    if scales > 1:
-        coarser = _build(Split.inner_shape(inner), seen, scales - 1, layers, hidden, checkpoint)
-        steps.append(Split(inner, coarser))
     keep = masks.channels(inner) if scales else masks.checkerboard(inner)
+    steps: list[nn.Module] = []
     for _ in range(layers):
         coupling = AffineCoupling(keep, context=seen or 0, hidden=hidden)
         steps += [coupling, LULinear(inner), ActNorm(inner)]
         keep = keep if scales else ~keep
-    chain = Chain(*steps, checkpoint=checkpoint)
-    return Squeeze(shape, chain, context=context or 0) if scales else chain
+    body: Chain = GlowSteps(*steps, checkpoint=checkpoint)
+    if scales > 1:
+        coarser = _build(Split.inner_shape(inner), seen, scales - 1, layers, hidden, checkpoint)
+        body = Chain(Split(inner, coarser), body)
+    return Squeeze(shape, body, context=context or 0) if scales else body

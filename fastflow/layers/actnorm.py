@@ -34,35 +34,28 @@ class ActNorm(ShapedLayer):
         self.register_buffer("loc", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
         self.register_buffer("initialized", torch.tensor(False))
-        self._pending = True  # mirrors the buffer, so that no call waits for a GPU
+        self.pending = True  # mirrors the buffer, so that no call waits for a GPU
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map base to data, and return the output and its logdet."""
-        self._batch_shape(u)
-        if self._pending:
-            self._initialize(None)
-        log_scale, shift = self._affine(u)
-        x = torch.addcmul(shift, u, log_scale.exp())
-        return x.to(self._dtype(u)), self._at_every_site(log_scale.sum(), u)
+        return self._run(u, inverse=False)
 
     def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map data to base, and return the output and its logdet."""
+        return self._run(x, inverse=True)
+
+    def _run(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x)
-        if self._pending:
-            self._initialize(x)
-        log_scale, shift = self._affine(x)
-        log_scale = -log_scale
-        u = (x - shift) * log_scale.exp()
-        return u.to(self._dtype(x)), self._at_every_site(log_scale.sum(), x)
-
-    def _dtype(self, x: Tensor) -> torch.dtype:
-        return torch.promote_types(x.dtype, self.loc.dtype)
-
-    def _affine(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The log-scale and the shift of the whole map, in at least float32."""
-        # Copied, since DistributedDataParallel writes into buffers that a graph may have saved.
-        scale = self.scale.to(shapes.wide(self._dtype(x)), copy=True)
-        return self.log_scale + scale.log(), torch.addcmul(self.loc, self.shift, scale)
+        if self.pending:
+            self._initialize(x if inverse else None)
+        dtype = torch.promote_types(x.dtype, self.loc.dtype)
+        log_scale, shift = combine(self.log_scale, self.shift, self.scale, self.loc, dtype)
+        if inverse:
+            log_scale = -log_scale
+            y = (x - shift) * log_scale.exp()
+        else:
+            y = torch.addcmul(shift, x, log_scale.exp())
+        return y.to(dtype), self._at_every_site(log_scale.sum(), x)
 
     def _initialize(self, data: Tensor | None) -> None:
         compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
@@ -74,7 +67,7 @@ class ActNorm(ShapedLayer):
             if data is not None:
                 self._standardize(data)
             self.initialized.fill_(True)
-        self._pending = False
+        self.pending = False
 
     def _standardize(self, data: Tensor) -> None:
         """Set ``loc`` and ``scale``, except where the layer was edited or the data cannot say."""
@@ -91,4 +84,13 @@ class ActNorm(ShapedLayer):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._pending = not self.initialized
+        self.pending = not self.initialized
+
+
+def combine(
+    log_scale: Tensor, shift: Tensor, scale: Tensor, loc: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The log-scale and the shift of a whole layer, or of a stack, in at least float32."""
+    # Copied, since DistributedDataParallel writes into buffers that a graph may have saved.
+    scale = scale.to(shapes.wide(dtype), copy=True)
+    return log_scale + scale.log(), torch.addcmul(loc, shift, scale)

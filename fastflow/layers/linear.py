@@ -1,5 +1,6 @@
 """An invertible matrix on the channels."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -43,26 +44,38 @@ class LULinear(ShapedLayer):
     def _run(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x)
         dtype = torch.promote_types(x.dtype, self.factors.dtype)
-        factors, pivots = self.factors.to(shapes.wide(dtype)), self.pivots.to(shapes.wide(dtype))
-        log_diagonal = factors.diagonal()
-        upper = factors.triu(1) + log_diagonal.exp().diag()
-        # A product in 16 bits would be too coarse for the other direction to undo.
-        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
-            if inverse:
-                matrix = pivots @ torch.addmm(upper, factors.tril(-1), upper)
-            else:
-                solve = torch.linalg.solve_triangular
-                matrix = solve(factors, pivots.T, upper=False, unitriangular=True)
-                matrix = solve(upper, matrix, upper=True)
-            y = self._multiply(matrix, x.to(matrix.dtype))
-        logdet = log_diagonal.sum()
-        return y.to(dtype), self._at_every_site(logdet if inverse else -logdet, x)
+        matrix, logdet = compose(self.factors.to(shapes.wide(dtype)), self.pivots, inverse)
+        y = multiply(matrix, x, None, self.channel_dim)
+        return y.to(dtype), self._at_every_site(logdet, x)
 
-    def _multiply(self, matrix: Tensor, x: Tensor) -> Tensor:
-        """The product in ``x``'s memory format. A convolution would round to tf32 on a GPU."""
-        dim = self.channel_dim
+
+def compose(factors: Tensor, pivots: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+    """One direction's matrix, or a stack of them, and the sum of their logdets."""
+    pivots, log_diagonal = pivots.to(factors.dtype), factors.diagonal(0, -2, -1)
+    upper = factors.triu(1) + log_diagonal.exp().diag_embed()
+    if inverse:
+        with _full_precision(factors):
+            return pivots @ (factors.tril(-1) @ upper + upper), log_diagonal.sum()
+    solve = torch.linalg.solve_triangular
+    matrix = solve(upper, solve(factors, pivots.mT, upper=False, unitriangular=True), upper=True)
+    return matrix, -log_diagonal.sum()
+
+
+def multiply(matrix: Tensor, x: Tensor, bias: Tensor | None, dim: int) -> Tensor:
+    """matrix·x + bias along the negative dimension ``dim``, in ``x``'s memory format.
+
+    A convolution would do, but on a GPU it rounds to tf32.
+    """
+    x = x.to(matrix.dtype)
+    with _full_precision(x):
         if dim == -1 or x.stride(dim) == 1:
-            return F.linear(x.movedim(dim, -1), matrix).movedim(-1, dim)
-        sites = x.flatten(dim + 1)
-        # Expanded, or matmul would transpose and copy x to make one large product of it.
-        return (matrix.expand(*sites.shape[:-1], -1) @ sites).view(x.shape)
+            return F.linear(x.movedim(dim, -1), matrix, bias).movedim(-1, dim)
+        sites = x.reshape(-1, x.shape[dim], math.prod(x.shape[dim + 1 :]))
+        matrices = matrix.expand(sites.shape[0], -1, -1)
+        y = matrices.bmm(sites) if bias is None else torch.baddbmm(bias[:, None], matrices, sites)
+        return y.view(x.shape)
+
+
+def _full_precision(x: Tensor) -> torch.autocast:
+    """A product in 16 bits would be too coarse for the other direction to undo."""
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)

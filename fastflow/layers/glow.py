@@ -1,0 +1,68 @@
+"""Glow's steps, with the work on their small weights done for all of them at once."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastflow import backend, shapes
+from fastflow.layers import actnorm, linear
+from fastflow.layers.chain import Chain
+from fastflow.layers.checkpoint import apply, can_checkpoint, checkpointed
+
+
+class GlowSteps(Chain):
+    """A chain of steps that are each a coupling, an `LULinear` and an `ActNorm`, of one shape.
+
+    It computes what a `Chain` would, but each `LULinear` and its `ActNorm` become one product.
+    """
+
+    def run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
+        layers: list[Any] = list(self.layers)
+        couplings, linears, norms = layers[0::3], layers[1::3], layers[2::3]
+        if not _can_fold(linears, norms):
+            return super().run(x, context, inverse)
+
+        dim, dtype = norms[0].channel_dim, torch.promote_types(x.dtype, norms[0].loc.dtype)
+        norms[0]._batch_shape(x)
+        matrices, biases, logdet = _fold(linears, norms, dtype, inverse)
+        logdet = logdet * math.prod(x.shape[x.ndim + dim + 1 :])
+        couple = checkpointed if self.checkpoint and can_checkpoint() else apply
+        steps = list(zip(couplings, matrices.unbind(), biases.unbind(), strict=True))
+        for coupling, matrix, bias in steps[::-1] if inverse else steps:
+            if inverse:
+                x = linear.multiply(matrix, x, bias, dim).to(dtype)
+            x, step = couple(coupling, x, context, inverse)
+            if not inverse:
+                x = linear.multiply(matrix, x, bias, dim).to(dtype)
+            logdet = logdet + step
+        return x, logdet
+
+
+def _can_fold(linears: Sequence[Any], norms: Sequence[Any]) -> bool:
+    """Whether nobody has replaced or hooked these layers, and none waits for its first batch."""
+    return (
+        all(type(layer) is linear.LULinear for layer in linears)
+        and all(type(layer) is actnorm.ActNorm and not layer.pending for layer in norms)
+        and all(backend.is_unhooked(layer) for layer in (*linears, *norms))
+    )
+
+
+def _fold(
+    linears: Sequence[Any], norms: Sequence[Any], dtype: torch.dtype, inverse: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The matrix and the bias of each step, and their total logdet at one site."""
+
+    def stack(layers: Sequence[Any], *names: str) -> list[Tensor]:
+        return [torch.stack([getattr(layer, name) for layer in layers]) for name in names]
+
+    factors, pivots = stack(linears, "factors", "pivots")
+    matrices, logdet = linear.compose(factors.to(shapes.wide(dtype)), pivots, inverse)
+    log_scale, shift, scale, loc = stack(norms, "log_scale", "shift", "scale", "loc")
+    log_scale, shift = (t.flatten(1) for t in actnorm.combine(log_scale, shift, scale, loc, dtype))
+    if inverse:
+        matrices = matrices / log_scale.exp()[:, None]
+        return matrices, -(matrices * shift[:, None]).sum(-1), logdet - log_scale.sum()
+    return matrices * log_scale.exp()[..., None], shift, logdet + log_scale.sum()
