@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastflow import shapes
+from fastflow import backend, shapes
 
 
 class ConvNet(nn.Module):
@@ -57,20 +58,21 @@ class ConvNet(nn.Module):
                 f"Expected {self.inputs} input channels for the default conditioner; got "
                 f"{channels}. It takes their number from the mask: give `keep` all its channels."
             )
-        *hidden, last = self.layers
-        dtype = next(last.parameters()).dtype
-        x = x.to(dtype)
+        layers: list[Any] = list(self.layers)
+        *hidden, last = layers
+        dtype = last.bias.dtype
+        x = x if x.dtype == dtype else x.to(dtype)
         if context is not None:
             x = _join(x, context.to(dtype))
         if x.shape[1] == 0:
             x = x.new_ones((rows, 1, *space))
         if self.periodic:
             # Wrapping the narrow input once, for all layers, saves copying each wide activation.
-            x = _wrap(x, len(self.layers))
+            x = _wrap(x, len(layers))
         # For planes on a CPU, channels-last spares oneDNN from reordering each wide activation.
-        reorder = x.is_cpu and len(space) == 2 and x.stride(1) != 1
+        reorder = x.is_cpu and len(space) == 2 and x.stride(1) != 1 and backend.is_plain()
         if reorder:
-            x = x.movedim(1, -1).clone(memory_format=torch.contiguous_format).movedim(-1, 1)
+            x = x.clone(memory_format=torch.channels_last)
         for layer in hidden:
             x = layer(x).relu_()
         x = last(x).contiguous() if reorder else last(x)

@@ -2,7 +2,10 @@ import pytest
 import torch
 
 import fastflow as ff
+from fastflow.layers.actnorm import ActNorm
 from fastflow.layers.glow import GlowSteps
+from fastflow.layers.linear import LULinear
+from fastflow.layers.permute import Permute
 from tests.helpers import randomize
 
 
@@ -10,7 +13,7 @@ def steps(shape, **options):
     keep, layers = ff.masks.channels(shape), []
     for _ in range(3):
         coupling = ff.AffineCoupling(keep, context=2, hidden=(4,))
-        layers += [coupling, ff.LULinear(shape), ff.ActNorm(shape)]
+        layers += [coupling, LULinear(shape), ActNorm(shape)]
     chain = GlowSteps(*layers, **options)
     chain.inverse(3 * torch.randn(8, *shape) + 1, torch.randn(2))
     return randomize(chain, 0.2).double()
@@ -36,7 +39,7 @@ def test_equals_a_chain(shape, checkpoint, inverse):
 
 def test_honours_replaced_and_hooked_layers():
     replaced, hooked, x = steps((4, 2)), steps((4, 2)), torch.randn(2, 4, 2).double()
-    replaced[4] = ff.Permute((4, 2))
+    replaced[4] = Permute((4, 2))
     hooked[2].register_forward_hook(lambda _, __, result: (result[0] + 1, result[1]))
     assert_equals_chain(replaced, x, inverse=False)
     assert_equals_chain(hooked, x, inverse=False)
