@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
 from fastflow import inputs, shapes
-from fastflow.flows import blocks
+from fastflow.flows import blocks, fused
 from fastflow.flows.base import CustomBase, StandardNormal
 from fastflow.flows.conditioned import Conditioned, check_embedding
 from fastflow.inputs import Data
@@ -53,6 +53,7 @@ class Flow(nn.Module):
         self.base = StandardNormal(self.shape) if base is None else CustomBase(base, self.shape)
         like = next(self.parameters(), torch.empty(0))
         self.register_buffer("anchor", like.new_empty(0), persistent=False)
+        self._find_kernel = fused.Finder()
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:
         """`log_prob`, for wrappers that only call a module: DDP, `torch.compile` and export."""
@@ -67,6 +68,8 @@ class Flow(nn.Module):
         batch = shapes.joint_batch(shapes.batch_shape(x, self.shape), context_batch)
         if x.shape[: x.ndim - len(self.shape)] != batch:
             x = x.expand(*batch, *self.shape)
+        if kernel := self._find_kernel(self, x, context):
+            return kernel.log_prob(x, context)
         base = self.base
         return self._run(x, context, True, lambda u, logdet: [base.log_prob(u) + logdet])[0]
 
@@ -74,6 +77,8 @@ class Flow(nn.Module):
     def sample(self, shape: int | Sequence[int] = (), context: Data | None = None) -> Tensor:
         """Draw samples of shape (*shape, *context's batch, *event), without gradients."""
         u, context = self._draw(shape, context)
+        if kernel := self._find_kernel(self, u, context):
+            return kernel.sample(u, context)
         fresh = type(self.base) is StandardNormal  # a user's base might keep what it draws
         return self._run(u, context, False, lambda x, _: [x], overwrite=fresh)[0]
 
@@ -82,6 +87,8 @@ class Flow(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Draw samples with their log-densities, both differentiable, in one pass."""
         u, context = self._draw(shape, context)
+        if kernel := self._find_kernel(self, u, context):
+            return kernel.sample_and_log_prob(u, context)
         x, logdet = self._run(u, context, False, lambda x, logdet: [x, logdet])
         return x, self.base.log_prob(u) - logdet
 

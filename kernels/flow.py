@@ -1,0 +1,226 @@
+"""A whole flow of affine couplings with their MLPs, for a block of rows that stays on the chip.
+
+A sample is held as a layer's kept and moved parts, each padded with zeros to the same width. Side by
+side they fill slots, the kept part the even ones. The weights are read where torch keeps them:
+each is an argument, and the loop over layers picks its own.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+from fastflow.kernels import affine
+
+LOG_ROOT_TAU = tl.constexpr(math.log(math.tau) / 2)
+SHORTEST_DOT = tl.constexpr(16)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "X", "Y", "LogProb", "Context",
+        "rows", "x_row", "x_column", "context_rows", "context_row", "context_column",
+    ]
+)  # fmt: skip
+def run(
+    X, Y, LogProb, Context,
+    rows: tl.int64, x_row: tl.int64, x_column: tl.int64,
+    context_rows: tl.int64, context_row: tl.int64, context_column: tl.int64,
+    Scaling, ContextScaling, Orders, Weights, Biases,
+    NET: tl.constexpr, INVERSE: tl.constexpr, TF32: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Map X through the layers, which come in the order of their use.
+
+    Y gets the output, and LogProb the flow's log-density; either may be None. Scalings are
+    (loc, scale) or None. A context with fewer rows than X repeats.
+    """
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = row < rows
+    context = None
+    if Context is not None:
+        column = tl.arange(0, _tile(NET.context))
+        column = tl.where(column < NET.context, column, -1)
+        context = _load(Context + row % context_rows * context_row, inside, column, context_column)
+        context, _ = _rescale(context, ContextScaling, column, True)
+
+    feature = _features(Orders, 0, NET)
+    x = _load(X + row * x_row, inside, feature, x_column)
+    if INVERSE:
+        x, logdet = _rescale(x, Scaling, feature, True)
+        y, step = _couplings(x, context, Orders, Weights, Biases, NET, True, TF32)
+        feature = _features(Orders, len(Orders) - 1, NET)
+        log_prob = _normal(y, NET) + (logdet + step)
+    else:
+        base = _normal(x, NET)
+        y, logdet = _couplings(x, context, Orders, Weights, Biases, NET, False, TF32)
+        feature = _features(Orders, len(Orders) - 1, NET)
+        y, step = _rescale(y, Scaling, feature, False)
+        log_prob = base - (logdet + step)
+
+    if Y is not None:
+        where = inside[:, None] & (feature >= 0)[None, :]
+        tl.store(Y + row[:, None] * NET.features + feature[None, :], y, where)
+    if LogProb is not None:
+        tl.store(LogProb + row, log_prob, inside)
+
+
+@triton.jit
+def _couplings(
+    x, context, Orders, Weights, Biases,
+    NET: tl.constexpr, INVERSE: tl.constexpr, TF32: tl.constexpr,
+):  # fmt: skip
+    """From the first layer's slots to the last one's, with the logdet."""
+    kept, moved = _unzip(x)
+    logdet = tl.zeros([x.shape[0]], tl.float32)
+    # Addresses hoisted out of this loop would take a quarter of the registers.
+    for layer in tl.range(len(Orders), num_stages=1, disable_licm=True):
+        if _pick(_whole(NET.regroups), layer):
+            old, new = _features(Orders, layer - 1, NET), _features(Orders, layer, NET)
+            kept, moved = _unzip(_regroup(tl.interleave(moved, kept), old, new))
+        count = _pick(_whole(NET.kept), layer)
+        raw, shift = _unzip(_mlp(kept, count, context, Weights, Biases, layer, NET, TF32))
+        moved, log_slope = affine.transform(
+            moved, raw, shift, INVERSE, _whole(NET.scale_map), NET.shift_gain
+        )
+        real = tl.arange(0, moved.shape[1]) < NET.features - count
+        logdet += tl.sum(tl.where(real[None, :], log_slope, 0.0), 1)
+        kept, moved = moved, kept  # all that a layer with the complementary mask needs
+    return tl.interleave(moved, kept), logdet
+
+
+@triton.jit
+def _mlp(kept, count, context, Weights, Biases, layer, NET: tl.constexpr, TF32: tl.constexpr):
+    """The raw log-scales in the even columns, and the shifts in the odd ones."""
+    DEPTH: tl.constexpr = len(NET.hidden) + 1
+    h = kept
+    for depth in tl.static_range(DEPTH):
+        if depth < DEPTH - 1:
+            unit = _shuffled(_tile(NET.hidden[depth]))
+            real = unit < NET.hidden[depth]
+        else:
+            slot, moved = tl.arange(0, 2 * kept.shape[1]), NET.features - count
+            unit, real = slot // 2 + slot % 2 * moved, slot // 2 < moved
+
+        Weight = _pick(Weights, layer, depth, DEPTH)
+        if depth == 0:
+            Rows = Weight + unit * (count + NET.context)
+            h = _product(h, Rows, real, count, TF32)
+            if context is not None:
+                h += _product(context, Rows + count, real, NET.context, TF32)
+        else:
+            inputs = NET.hidden[depth - 1]
+            h = _product(h, Weight + unit * inputs, real, inputs, TF32)
+        h += tl.load(_pick(Biases, layer, depth, DEPTH) + unit, real, 0.0)[None, :]
+
+        if depth < DEPTH - 1:
+            h = _unshuffle(tl.maximum(h, 0.0, propagate_nan=tl.PropagateNan.ALL))
+    return h
+
+
+@triton.jit
+def _product(h, Rows, real, inputs, TF32: tl.constexpr):
+    """The products of ``h`` with each real row of ``inputs`` weights."""
+    if h.shape[1] < SHORTEST_DOT:  # pad with copies, which meet zeros
+        copies = tl.broadcast_to(h[:, None, :], h.shape[0], SHORTEST_DOT // h.shape[1], h.shape[1])
+        h = copies.reshape(h.shape[0], SHORTEST_DOT)
+    column = tl.arange(0, h.shape[1])[:, None]
+    weight = tl.load(Rows[None, :] + column, real[None, :] & (column < inputs), 0.0)
+
+    # tf32x3, written out: Triton's own adds tests for inf and NaN that cost a fifth of the kernel.
+    big_h, big_weight = _round_to_tf32(h), _round_to_tf32(weight)
+    total = None
+    if not TF32:
+        total = tl.dot(h - big_h, big_weight, input_precision="tf32")
+        total = tl.dot(big_h, weight - big_weight, total, input_precision="tf32")
+    return tl.dot(big_h, big_weight, total, input_precision="tf32")
+
+
+@triton.jit
+def _round_to_tf32(x):
+    """The leading 11 bits, rounded by a sum that has no room for the other 13."""
+    return x + x * 8192 - x * 8192
+
+
+# A tensor core returns columns 2i and 2i + 1 of every eight to the thread that has to supply
+# columns i and i + 4 of the next product. Computing the units in that order makes `_unshuffle`
+# a renaming of registers, where the natural order would take 64 exchanges between threads.
+
+
+@triton.jit
+def _shuffled(SIZE: tl.constexpr):
+    i = tl.arange(0, SIZE)
+    return i // 8 * 8 + i % 8 // 2 + i % 2 * 4
+
+
+@triton.jit
+def _unshuffle(h):
+    return h.reshape(h.shape[0], h.shape[1] // 8, 4, 2).permute(0, 1, 3, 2).reshape(h.shape)
+
+
+@triton.jit
+def _unzip(x):
+    """The even and the odd columns."""
+    return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
+
+
+@triton.jit
+def _pick(values, layer, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1):
+    """``values[FIRST + layer * STEP]``, for a layer that is known only at run time."""
+    value = values[FIRST]
+    for i in tl.static_range(1, len(values) // STEP):
+        value = tl.where(layer == i, values[FIRST + i * STEP], value)
+    return value
+
+
+@triton.jit
+def _features(Orders, layer, NET: tl.constexpr):
+    """The feature in each of a layer's slots, or −1 for padding."""
+    count = _pick(_whole(NET.kept), layer)
+    slot = tl.arange(0, 2 * NET.half)
+    at = slot // 2 + slot % 2 * count
+    real = at < tl.where(slot % 2 == 0, count, NET.features)
+    return tl.load(_pick(Orders, layer) + at, real, -1).to(tl.int32)
+
+
+@triton.jit
+def _regroup(x, old, new):
+    """Move each feature from its old slot to its new one. Padding comes from padding."""
+    source = tl.max(tl.where(new[:, None] == old[None, :], tl.arange(0, x.shape[1])[None, :], 0), 1)
+    return tl.gather(x, tl.broadcast_to(source[None, :], x.shape), 1)
+
+
+@triton.jit
+def _load(Rows, inside, column, stride):
+    where = inside[:, None] & (column >= 0)[None, :]
+    return tl.load(Rows[:, None] + column[None, :] * stride, where, 0.0)
+
+
+@triton.jit
+def _rescale(x, Scaling, column, INVERSE: tl.constexpr):
+    """x·scale + loc or its inverse, with the logdet."""
+    logdet = 0.0
+    if Scaling is not None:
+        loc = tl.load(Scaling[0] + column, column >= 0, 0.0)[None, :]
+        scale = tl.load(Scaling[1] + column, column >= 0, 1.0)[None, :]
+        logdet = tl.sum(tl.log(scale))
+        if INVERSE:
+            x, logdet = (x - loc) / scale, -logdet
+        else:
+            x = x * scale + loc
+    return x, logdet
+
+
+@triton.jit
+def _normal(u, NET: tl.constexpr):
+    return -0.5 * tl.sum(u * u, 1) - NET.features * LOG_ROOT_TAU
+
+
+@triton.constexpr_function
+def _tile(size):
+    return max(triton.next_power_of_2(size), 16)
+
+
+@triton.constexpr_function
+def _whole(values):
+    """A tuple as one constant. Triton 3.6 cannot pass a plain tuple on to another function."""
+    return values
