@@ -1,7 +1,6 @@
 """Reverse Kullback–Leibler divergence from an unnormalised density."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +10,18 @@ from fastflow.flows.flow import Flow
 from fastflow.training import ranks
 from fastflow.training.history import DensityHistory
 from fastflow.training.loop import Plan, session, train
-
-LogDensity = Callable[[Tensor], Tensor]
+from fastflow.training.scaling import Scaling
+from fastflow.training.target import LogDensity, Target
 
 FIRST_POWER = 0.02
+"""Annealing raises the density to a power that grows from this to 1 over half of the steps."""
+FENCE = 10.0
+"""The width, in units of the target's region, of a Gaussian that fades as that power grows.
+
+Without it, a low power of a density with heavy tails would have no finite integral.
+"""
+VALIDATION_SAMPLES = 2048
+FINAL_SAMPLES = 20_000
 
 
 def fit_density(
@@ -28,25 +35,52 @@ def fit_density(
     graph: bool = False,
     progress: bool = True,
 ) -> DensityHistory:
-    """Fit a flow to a density that is known up to a constant, and estimate that constant."""
+    """Fit a flow to a density that is known up to a constant, and estimate that constant.
+
+    It lowers the reverse KL divergence on the flow's own samples, and leaves the flow in
+    evaluation mode with its best weights, also after Ctrl-C or a loss that is not finite.
+
+    Args:
+        log_density: Maps a tensor of shape (rows, *event) to one of shape (rows,), differentiably.
+        steps: The number of steps.
+        batch_size: The samples in a step, over all ranks.
+        lr: The highest learning rate.
+        anneal: Whether to start from a flattened density, which finds separated modes. Turn it
+            off to refine a flow that has found them.
+        graph: Whether to replay the step as a CUDA graph, if the flow is on CUDA. Python code in
+            ``log_density`` and in the flow then stops running after the first few steps.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        The losses, an estimate of log Z with its error, and the effective sample size.
+
+    Raises:
+        FloatingPointError: If the loss or its gradient stops being finite.
+    """
     (steps,) = shapes.as_shape(steps, "steps")
     (batch_size,) = shapes.as_shape(batch_size, "batch_size")
     with session(flow, lr):
-        rows = math.ceil(batch_size / ranks.size())
-        objective = ReverseKL(flow, log_density, rows)
+        if flow.context_shape is not None:
+            raise ValueError(f"Expected a flow without context; got one of {flow.context_shape}.")
+        scaling = Scaling(flow)
+        target = Target(log_density, scaling)
+        if scaling.data is not None and scaling.is_new(None):
+            scaling.data.set(target.centre, target.width)
+
+        objective = ReverseKL(flow, target, math.ceil(batch_size / ranks.size()))
         powers = torch.ones(steps, device=flow.anchor.device)
         if anneal:
             powers[: steps // 2] = torch.logspace(math.log10(FIRST_POWER), 0, steps // 2)
         history = train(
             flow,
             objective,
-            (powers[0],),
-            ((powers[done],) for done in range(steps)),
-            lambda: -objective.log_weights(8).mean().item(),
-            Plan(steps, 100, lr, weight_decay=0.0, graph=graph, progress=progress),
+            first=(powers[0],),
+            batches=((powers[done],) for done in range(steps)),
+            validate=lambda: -objective.log_weights(VALIDATION_SAMPLES).mean().item(),
+            plan=Plan(steps, 100, lr, weight_decay=0.0, graph=graph, progress=progress),
         )
-        flow.eval()
-        log_weights = objective.log_weights(math.ceil(20_000 / batch_size))
+        log_weights = objective.eval().log_weights(FINAL_SAMPLES)
+
     count = len(log_weights)
     ess = 1 / (count * log_weights.softmax(0).square().sum().item())
     return DensityHistory(
@@ -58,17 +92,21 @@ def fit_density(
 
 
 class ReverseKL(nn.Module):
-    def __init__(self, flow: Flow, log_density: LogDensity, rows: int) -> None:
+    """The mean of log q − power · log p over fresh samples. At a power of 1, KL(q‖p) − log Z."""
+
+    def __init__(self, flow: Flow, target: Target, rows: int) -> None:
         super().__init__()
-        self.flow, self.rows = flow, rows
-        self.log_density = lambda x: log_density(x)
+        self.flow, self.target, self.rows = flow, target, rows
 
     def forward(self, power: Tensor) -> Tensor:
         x, log_q = self.flow.rsample_and_log_prob(self.rows)
-        return (log_q - power * self.log_density(x)).mean()
+        fence = (self.target.distance(x) / FENCE).square().sum() / (2 * self.rows)
+        return log_q.mean() - power * self.target(x).mean() + (1 - power) * fence
 
     @torch.no_grad()
-    def log_weights(self, batches: int) -> Tensor:
+    def log_weights(self, samples: int) -> Tensor:
+        """log p − log q of at least this many fresh samples from all ranks, in float64."""
+        batches = math.ceil(samples / (self.rows * ranks.size()))
         draws = (self.flow.rsample_and_log_prob(self.rows) for _ in range(batches))
-        own = torch.cat([self.log_density(x) - log_q for x, log_q in draws])
+        own = torch.cat([self.target(x) - log_q for x, log_q in draws])
         return torch.cat(ranks.gather(own.cpu().double()))

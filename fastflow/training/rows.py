@@ -1,7 +1,7 @@
 """Rows of data with their context: reading, checking and summarising them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastflow import inputs, shapes
 from fastflow.flows.flow import Flow
+from fastflow.flows.image import ImageFlow
 from fastflow.inputs import Data
 
 BLOCK = 2**20
@@ -21,8 +22,10 @@ class Rows(NamedTuple):
     context: Tensor | None
 
     @classmethod
-    def read(cls, flow: Flow, data: Data, context: Data | None) -> Self:
+    def read(cls, flow: Flow, data: Data, context: Data | None = None) -> Self:
         """Tensors with one batch dimension, in the dtype and on the device that they came in."""
+        if isinstance(flow, ImageFlow):
+            data = flow.as_images(data)
         x = _read(data, flow.shape, "the data")
         if context is None or flow.context_shape is None:
             shapes.context_batch(None if context is None else x, flow.context_shape)
@@ -38,11 +41,17 @@ class Rows(NamedTuple):
         return cls(torch.cat([part.x for part in parts]), torch.cat(contexts) if contexts else None)
 
     def take(self, index: Tensor | slice) -> "Rows":
-        return Rows(self.x[index], None if self.context is None else self.context[index])
+        return self._map(lambda part: part[index])
 
     def like(self, anchor: Tensor) -> "Rows":
-        x, context = self
-        return Rows(x.to(anchor), None if context is None else context.to(anchor))
+        """In a flow's dtype and on its device. A copy to a GPU does not wait for it."""
+        return self._map(lambda part: part.to(anchor, non_blocking=anchor.is_cuda))
+
+    def stored(self, anchor: Tensor) -> "Rows":
+        """On a flow's device, and in its dtype unless their own is smaller, as uint8 is."""
+        return self._map(
+            lambda part: part.to(anchor.device if part.itemsize < anchor.itemsize else anchor)
+        )
 
     def blocks(self) -> Iterator[slice]:
         size = max(1, BLOCK // self.width())
@@ -51,6 +60,9 @@ class Rows(NamedTuple):
     def width(self) -> int:
         """The number of elements in a row."""
         return sum(math.prod(part.shape[1:]) for part in self if part is not None)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        return Rows(change(self.x), None if self.context is None else change(self.context))
 
 
 def _read(data: Data, event: shapes.Shape, name: str) -> Tensor:
@@ -104,6 +116,10 @@ class Moments:
         mean = torch.tensordot(shares, values, 1)
         variance = torch.tensordot(shares, (values - mean).square(), 1)
         return cls(weights.sum().item(), mean, variance, values.amin(0), values.amax(0))
+
+    @property
+    def spread(self) -> Tensor:
+        return self.variance.sqrt()
 
     def __add__(self, other: "Moments") -> "Moments":
         weight = self.weight + other.weight

@@ -1,13 +1,13 @@
 """The pass over the data before a fit, which refuses bad values and standardises a new flow."""
 
 import functools
-import math
 import operator
 
 import torch
 from torch import Tensor
 
 from fastflow.flows.flow import Flow
+from fastflow.layers.dequantize import Dequantize
 from fastflow.training import ranks
 from fastflow.training.rows import Columns, Moments, Rows
 from fastflow.training.scaling import Scaling
@@ -60,8 +60,6 @@ class Survey:
     def merge_ranks(self) -> None:
         """Count the rows of all ranks, which each saw different ones."""
         counts, moments = zip(*ranks.gather((self.rows, self.moments)), strict=True)
-        if not all(counts):
-            raise ValueError(f"Expected rows on every rank; got {list(counts)}.")
         self.rows = sum(counts)
         for name in self.moments:
             self.moments[name] = functools.reduce(operator.add, [part[name] for part in moments])
@@ -69,32 +67,35 @@ class Survey:
     def finish(self, sample: Rows) -> None:
         """Refuse columns that the flow cannot model, and standardise it if it is new."""
         data, context = self.moments["data"], self.moments.get("context")
-        if len(self.flow.shape) == 1:
-            for index in (data.low == data.high).nonzero().tolist():
-                raise ValueError(
-                    f"Expected data that varies; got {data.low[*index].item()} all through "
-                    f"{self.data.column(index)}. A constant has no density: leave it out."
-                )
-        self._check_spread(data, data.low < data.high, self.data)
+        if not any(isinstance(module, Dequantize) for module in self.flow.modules()):
+            self._check_varies(data)
+            self._check_spread(data, data.low < data.high, self.data)
         if context is not None:
             varies = context.high - context.low > MIN_SPREAD * self.context_eps * context.mean.abs()
             self._check_spread(context, varies, self.context)
 
         scaling = self.scaling
-        if scaling.data is not None and scaling.is_unset(sample.context):
+        if not scaling.is_new(sample.context):
+            return
+        if scaling.data is not None:
             data = self.moments.get("unbounded", data)
-            scaling.data.set(data.mean, data.variance.sqrt().where(data.low < data.high, 1))
-            if context is not None and scaling.context is not None:
-                constant_scale = context.mean.abs().clamp(min=1)
-                scaling.context.set(
-                    context.mean, context.variance.sqrt().where(varies, constant_scale)
-                )
+            scaling.data.set(data.mean, data.spread.where(data.low < data.high, 1))
+        if context is not None and scaling.context is not None:
+            size = context.mean.abs().clamp(min=1)
+            scaling.context.set(context.mean, context.spread.where(varies, size))
+
+    def _check_varies(self, data: Moments) -> None:
+        for index in (data.low == data.high).nonzero()[:1].tolist():
+            raise ValueError(
+                f"Expected data that varies; got {data.low[*index].item()} all through "
+                f"{self.data.column(index)}. A constant has no density: leave it out, or add noise."
+            )
 
     def _check_spread(self, moments: Moments, varies: Tensor, columns: Columns) -> None:
         info = torch.finfo(self.flow.anchor.dtype)
-        spread = moments.variance.sqrt()
+        spread = moments.spread
         lost = spread < MIN_SPREAD * info.eps * moments.mean.abs().clamp(min=info.tiny)
-        for index in (varies & (lost | (spread == math.inf))).nonzero().tolist():
+        for index in (varies & (lost | ~spread.isfinite())).nonzero()[:1].tolist():
             raise ValueError(
                 f"Expected columns whose spread {info.dtype} can hold; got "
                 f"{moments.mean[*index]:.6g} ± {spread[*index]:.3g} in {columns.column(index)} of "

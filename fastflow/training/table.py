@@ -41,30 +41,38 @@ def from_table(
     count = min(math.ceil(validation * len(order)), most_held(rows), len(order) - ranks.size())
     held, used = order[:count][ranks.rank() :: ranks.size()], order[count:]
     effective = (weight[used].sum().square() / weight[used].square().sum()).item()
-    batch_size = batch_size or _batch_size(len(used))
+    batch_size = batch_size or _batch_size(len(used), math.prod(flow.shape))
     steps = min(math.ceil(len(used) / batch_size), len(used) // ranks.size())
 
-    rows = rows.like(flow.anchor)
-    first = rows.take(used[: max(batch_size, 256)])
+    rows = rows.stored(flow.anchor)
+    first = rows.take(used[: max(batch_size, 256)]).like(flow.anchor)
     survey.finish(first)
     return Source(
-        batches=_batches(rows, used, None if weights is None else weight[used], steps, generator),
+        batches=_batches(
+            flow, rows, used, None if weights is None else weight[used], steps, generator
+        ),
         first=first,
         steps=steps,
         batch_size=batch_size,
         effective_rows=effective,
-        held=rows.take(held) if count else None,
+        held=rows.take(held).like(flow.anchor) if count else None,
         held_weights=weight[held],
     )
 
 
-def _batch_size(rows: int) -> int:
-    """A power of two that grows as the root of the rows: 128 for 1,000 and 1,024 for 100,000."""
-    return min(2 ** round(math.log2(4 * math.sqrt(rows))), 2048)
+def _batch_size(rows: int, elements: int) -> int:
+    """A power of two near 4·√rows, which is 128 for 1,000 rows, but less for large events."""
+    size = min(4 * math.sqrt(rows), 2048, max(2**17 / elements, 8))
+    return 2 ** round(math.log2(size))
 
 
 def _batches(
-    rows: Rows, used: Tensor, weights: Tensor | None, steps: int, generator: torch.Generator
+    flow: Flow,
+    rows: Rows,
+    used: Tensor,
+    weights: Tensor | None,
+    steps: int,
+    generator: torch.Generator,
 ) -> Iterator[Batch]:
     """Epochs without end, each cut into batches whose sizes differ by at most one."""
     rank, size = ranks.rank(), ranks.size()
@@ -73,7 +81,7 @@ def _batches(
         order = _shuffle(epoch, generator).to(rows.x.device, non_blocking=True)
         for batch in order.tensor_split(steps):
             own = batch[rank::size]
-            yield *rows.take(own), len(own) * size / len(batch)
+            yield *rows.take(own).like(flow.anchor), len(own) * size / len(batch)
 
 
 def _resample(weights: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,0 +1,91 @@
+"""A user's unnormalised density, and a first idea of where its mass lies."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fastflow import shapes
+from fastflow.training import ranks
+from fastflow.training.scaling import Scaling
+
+LogDensity = Callable[[Tensor], Tensor]
+
+SAMPLES = 64
+ITERATIONS = 120
+WIDTHS = (3.0, 50.0)
+"""The least and most that a region's width may be, in standard deviations of one mode."""
+
+
+class Target:
+    """A checked log-density, with the region in which a flow should start to look.
+
+    The region is given in the coordinates inside any bounds. It is the standard normal's wherever
+    that suits the target, since the one mode that is looked at may have others around it.
+
+    Attributes:
+        centre, width: The region, element by element.
+    """
+
+    def __init__(self, log_density: LogDensity, scaling: Scaling) -> None:
+        if not callable(log_density):
+            raise TypeError(f"Expected a callable log_density; got {type(log_density).__name__}.")
+        self.log_density, self.scaling = log_density, scaling
+        mean, spread = ranks.from_first([value.cpu() for value in self._fit_gaussian()])
+        width = torch.ones_like(spread).clamp(spread * WIDTHS[0], spread * WIDTHS[1])
+        centre = mean.where(mean.abs() > 3 * width, 0)
+        self.centre, self.width = (value.to(scaling.flow.anchor) for value in (centre, width))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        log_p = self.log_density(x)
+        if not isinstance(log_p, Tensor) or log_p.shape != x.shape[:1]:
+            got = tuple(log_p.shape) if isinstance(log_p, Tensor) else type(log_p).__name__
+            raise ValueError(
+                f"Expected log_density to return a tensor of shape ({len(x)},) for points of "
+                f"shape {tuple(x.shape)}; got {got}."
+            )
+        return log_p
+
+    def distance(self, x: Tensor) -> Tensor:
+        """How many widths each element lies from the centre."""
+        return (self.scaling.unbounded(x) - self.centre) / self.width
+
+    def _fit_gaussian(self) -> tuple[Tensor, Tensor]:
+        """The mean and standard deviation of independent normals that fit one mode.
+
+        Rprop's steps grow and shrink geometrically, so it needs no idea of the scale.
+        """
+        flow, bounds = self.scaling.flow, self.scaling.bounds
+        dtype = shapes.wide(flow.anchor.dtype)
+        half = flow.anchor.new_empty((SAMPLES // 2, *flow.shape), dtype=dtype).normal_()
+        noise = torch.cat([half, -half])
+        mean, log_spread = (torch.zeros_like(half[0], requires_grad=True) for _ in range(2))
+        groups = [{"params": [mean], "step_sizes": (0, math.inf)}, {"params": [log_spread]}]
+        optimizer = torch.optim.Rprop(groups, lr=0.1, step_sizes=(0, 1))
+        best, found = math.inf, (torch.zeros_like(mean), torch.ones_like(mean))
+        for iteration in range(ITERATIONS):
+            spread = log_spread.exp()
+            x = torch.addcmul(mean, noise, spread).to(flow.anchor.dtype)
+            x, logdet = (x, 0) if bounds is None else bounds(x)
+            log_p = self(x)
+            if iteration == 0:
+                _check_gradient(log_p, x)
+            loss = -(log_p + logdet).mean() - log_spread.sum()
+            if not loss.isfinite():
+                break
+            if loss.item() < best:
+                best, found = loss.item(), (mean.detach().clone(), spread.detach())
+            mean.grad, log_spread.grad = torch.autograd.grad(loss, [mean, log_spread])
+            optimizer.step()
+        return found
+
+
+def _check_gradient(log_p: Tensor, x: Tensor) -> None:
+    if not log_p.requires_grad or (
+        torch.autograd.grad(log_p.sum(), x, retain_graph=True, allow_unused=True)[0] is None
+    ):
+        raise ValueError(
+            "Expected log_density to be differentiable in its argument; got a result without a "
+            "gradient. Write it in torch operations, without NumPy, detach() or no_grad()."
+        )
