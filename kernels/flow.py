@@ -18,21 +18,21 @@ SHORTEST_DOT = tl.constexpr(16)
 
 @triton.jit(
     do_not_specialize=[
-        "X", "Y", "LogProb", "Context",
+        "X", "LogProb", "Context",
         "rows", "x_row", "x_column", "context_rows", "context_row", "context_column",
     ]
 )  # fmt: skip
 def run(
-    X, Y, LogProb, Context,
+    X, LogProb, Context,
     rows: tl.int64, x_row: tl.int64, x_column: tl.int64,
     context_rows: tl.int64, context_row: tl.int64, context_column: tl.int64,
     Scaling, ContextScaling, Orders, Weights, Biases,
     NET: tl.constexpr, INVERSE: tl.constexpr, TF32: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Map X through the layers, which come in the order of their use.
+    """Write the flow's log-density at X or, going forward, turn X into samples in place.
 
-    Y gets the output, and LogProb the flow's log-density; either may be None. Scalings are
-    (loc, scale) or None. A context with fewer rows than X repeats.
+    Layers come in the order of their use. LogProb and Context may be None, and a scaling is None
+    or (loc, scale). A context with fewer rows than X repeats.
     """
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = row < rows
@@ -40,26 +40,25 @@ def run(
     if Context is not None:
         column = tl.arange(0, _tile(NET.context))
         column = tl.where(column < NET.context, column, -1)
-        context = _load(Context + row % context_rows * context_row, inside, column, context_column)
-        context, _ = _rescale(context, ContextScaling, column, True)
+        Rows = Context + row % context_rows * context_row
+        pointers, exists = _locate(Rows, inside, column, context_column)
+        context, _ = _rescale(tl.load(pointers, exists, 0.0), ContextScaling, column, True)
 
     feature = _features(Orders, 0, NET)
-    x = _load(X + row * x_row, inside, feature, x_column)
+    pointers, exists = _locate(X + row * x_row, inside, feature, x_column)
+    x = tl.load(pointers, exists, 0.0)
     if INVERSE:
         x, logdet = _rescale(x, Scaling, feature, True)
-        y, step = _couplings(x, context, Orders, Weights, Biases, NET, True, TF32)
-        feature = _features(Orders, len(Orders) - 1, NET)
-        log_prob = _normal(y, NET) + (logdet + step)
+        u, step = _couplings(x, context, Orders, Weights, Biases, NET, True, TF32)
+        log_prob = _normal(u, NET) + (logdet + step)
     else:
         base = _normal(x, NET)
-        y, logdet = _couplings(x, context, Orders, Weights, Biases, NET, False, TF32)
+        x, logdet = _couplings(x, context, Orders, Weights, Biases, NET, False, TF32)
         feature = _features(Orders, len(Orders) - 1, NET)
-        y, step = _rescale(y, Scaling, feature, False)
+        x, step = _rescale(x, Scaling, feature, False)
         log_prob = base - (logdet + step)
-
-    if Y is not None:
-        where = inside[:, None] & (feature >= 0)[None, :]
-        tl.store(Y + row[:, None] * NET.features + feature[None, :], y, where)
+        pointers, exists = _locate(X + row * x_row, inside, feature, x_column)
+        tl.store(pointers, x, exists)
     if LogProb is not None:
         tl.store(LogProb + row, log_prob, inside)
 
@@ -190,9 +189,9 @@ def _regroup(x, old, new):
 
 
 @triton.jit
-def _load(Rows, inside, column, stride):
-    where = inside[:, None] & (column >= 0)[None, :]
-    return tl.load(Rows[:, None] + column[None, :] * stride, where, 0.0)
+def _locate(Rows, inside, column, stride):
+    """The pointers to a tile, and which of them exist."""
+    return Rows[:, None] + column[None, :] * stride, inside[:, None] & (column >= 0)[None, :]
 
 
 @triton.jit

@@ -76,21 +76,15 @@ class Launch:
         self.compiled: dict[tuple[bool, ...], tuple[Any, Any]] = {}
 
     def __call__(
-        self,
-        x: Tensor,
-        y: Tensor | None,
-        log_prob: Tensor | None,
-        context: Tensor | None,
-        inverse: bool,
-        tf32: bool,
+        self, x: Tensor, log_prob: Tensor | None, context: Tensor | None, inverse: bool, tf32: bool
     ) -> None:
-        """Fill the contiguous outputs. ``x`` and the context are matrices with any strides."""
+        """Run `flow.run` on matrices with any strides, and a contiguous ``log_prob``."""
         rows = x.shape[0]
         grid = (rows + BLOCK - 1) // BLOCK, 1, 1
         repeats = (1, 0, 0) if context is None else (context.shape[0], *context.stride())
-        data = x, y, log_prob, context, rows, *x.stride(), *repeats
+        data = x, log_prob, context, rows, *x.stride(), *repeats
         constants = self.nets[inverse], inverse, tf32, BLOCK
-        variant = inverse, tf32, y is None, log_prob is None
+        variant = inverse, tf32, log_prob is None
         kernel, addresses = self.compiled.get(variant, (None, None))
         with torch.cuda.device_of(x):
             if kernel is not None:

@@ -73,6 +73,7 @@ class Fused:
     def __init__(self, transform: Any, launch: Any, snapshot: Snapshot) -> None:
         self.transform, self.launch, self.snapshot = transform, launch, snapshot
         self.device = snapshot.tensors[0].device
+        self.device_type = self.device.type
         self.embeds = getattr(transform, "embedding", None) is not None
         self.context_shape = transform[0].context_shape
         self.bounds = transform[-1] if type(transform[-1]) is Bounds else None
@@ -81,33 +82,34 @@ class Fused:
         return self.embeds or any(t.requires_grad for t in (*inputs, *self.snapshot.tensors))
 
     def log_prob(self, x: Tensor, context: Tensor | None) -> Tensor:
+        log_prob = x.new_empty(x.shape[:-1])
         if self.bounds is None:
-            return self._run(x, context, inverse=True, points=False, density=True)[1]
+            self._run(x, log_prob, context, inverse=True)
+            return log_prob
         x, logdet = self.bounds.inverse(x)
-        return self._run(x, context, inverse=True, points=False, density=True)[1].add_(logdet)
+        self._run(x, log_prob, context, inverse=True)
+        return log_prob.add_(logdet)
 
     def sample(self, u: Tensor, context: Tensor | None) -> Tensor:
-        x, _ = self._run(u, context, inverse=False, points=True, density=False)
-        return x if self.bounds is None else self.bounds(x)[0]
+        """Turn fresh draws from the base into samples, in their own memory."""
+        self._run(u, None, context, inverse=False)
+        return u if self.bounds is None else self.bounds(u)[0]
 
     def sample_and_log_prob(self, u: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
-        x, log_prob = self._run(u, context, inverse=False, points=True, density=True)
+        """`sample`, with the log-densities."""
+        log_prob = u.new_empty(u.shape[:-1])
+        self._run(u, log_prob, context, inverse=False)
         if self.bounds is None:
-            return x, log_prob
-        x, logdet = self.bounds(x)
+            return u, log_prob
+        x, logdet = self.bounds(u)
         return x, log_prob.sub_(logdet)
 
     def _run(
-        self, x: Tensor, context: Tensor | None, inverse: bool, points: bool, density: bool
-    ) -> tuple[Any, Any]:
-        shape = x.shape
-        batch = shape[:-1]
-        y = x.new_empty(shape) if points else None
-        log_prob = x.new_empty(batch) if density else None
-        rows = x if len(shape) == 2 else x.reshape(-1, shape[-1])
-        context = None if context is None else self._context_rows(context, batch)
-        self.launch(rows, y, log_prob, context, inverse, _allows_tf32(self.device))
-        return y, log_prob
+        self, x: Tensor, log_prob: Tensor | None, context: Tensor | None, inverse: bool
+    ) -> None:
+        rows = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        context = None if context is None else self._context_rows(context, x.shape[:-1])
+        self.launch(rows, log_prob, context, inverse, _allows_tf32(self.device_type))
 
     def _context_rows(self, context: Tensor, batch: shapes.Shape) -> Tensor:
         """Flat contexts that, repeated, give one for each point."""
@@ -121,11 +123,8 @@ class Fused:
         return context.reshape(-1, self.launch.net.context)
 
 
-def _allows_tf32(device: torch.device) -> bool:
-    return (
-        torch.is_autocast_enabled("cpu" if device.type == "cpu" else "cuda")
-        or torch.backends.cuda.matmul.fp32_precision == "tf32"
-    )
+def _allows_tf32(device: str) -> bool:
+    return torch.is_autocast_enabled(device) or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _describe(transform: Any, event: shapes.Shape, context: shapes.Shape | None) -> Fused | None:
