@@ -1,8 +1,8 @@
 """A whole flow of affine couplings with their MLPs, for a block of rows that stays on the chip.
 
-A sample is held as a layer's kept and moved parts, each padded with zeros to the same width. Side by
-side they fill slots, the kept part the even ones. The weights are read where torch keeps them:
-each is an argument, and the loop over layers picks its own.
+A sample is held as a layer's kept and moved parts, each padded with zeros to the same width.
+Interleaved, they fill "slots": the kept part the even ones. The weights are read where torch keeps
+them: each is an argument, and the loop over layers picks its own.
 """
 
 import math
@@ -22,7 +22,7 @@ SHORTEST_DOT = tl.constexpr(16)
         "rows", "x_row", "x_column", "context_rows", "context_row", "context_column",
     ]
 )  # fmt: skip
-def run(
+def whole_flow(
     X, LogProb, Context,
     rows: tl.int64, x_row: tl.int64, x_column: tl.int64,
     context_rows: tl.int64, context_row: tl.int64, context_column: tl.int64,

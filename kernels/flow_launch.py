@@ -78,7 +78,7 @@ class Launch:
     def __call__(
         self, x: Tensor, log_prob: Tensor | None, context: Tensor | None, inverse: bool, tf32: bool
     ) -> None:
-        """Run `flow.run` on matrices with any strides, and a contiguous ``log_prob``."""
+        """Run `flow.whole_flow` on matrices with any strides, and a contiguous ``log_prob``."""
         rows = x.shape[0]
         grid = (rows + BLOCK - 1) // BLOCK, 1, 1
         repeats = (1, 0, 0) if context is None else (context.shape[0], *context.stride())
@@ -93,6 +93,6 @@ class Launch:
             # Triton inspects every tensor to find the kernel, which takes longer than running it.
             # As nothing in `data` is specialised on, its answer stays the same.
             tensors = self.tensors[inverse]
-            kernel = flow.run[grid](*data, *tensors, *constants, num_warps=WARPS)
+            kernel = flow.whole_flow[grid](*data, *tensors, *constants, num_warps=WARPS)
         addresses = [group and tuple(map(Tensor.data_ptr, group)) for group in tensors]
         self.compiled[variant] = kernel, addresses

@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize, prune
 import fastflow as ff
 from fastflow.flows import fused
 from fastflow.layers.standardize import Standardize
+from fastflow.training.likelihood import fit
 from tests.helpers import randomize
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -234,7 +235,7 @@ def test_trained_flow_is_as_accurate_as_float32(launched, tensor_cores, precisio
     data = 100 + 3 * (noise.cumsum(1).sin() + 0.3 * noise * context[:, :1]) + context[:, 1:]
     flow = ff.RealNVP(5, 2)
     with ff.use_backend("torch"):
-        ff.fit(flow, data, context, epochs=15, batch_size=128, progress=False)
+        fit(flow, data, context, epochs=15, batch_size=128, progress=False)
     x, context = data[:128], context[:128]
 
     @torch.no_grad()

@@ -36,7 +36,7 @@ def sample(**sizes):
 
 def check_resources(target, call, sizes):
     (launch,) = launches(target, call, **sizes)
-    assert launch.name == "run"
+    assert launch.name == "whole_flow"
     assert launch.shared <= SHARED_KB[target] * 1024
     assert launch.spilled <= 64
     assert len(re.findall(r"^\s*\.param ", launch.assembly, re.MULTILINE)) * 8 <= 4096
@@ -90,7 +90,7 @@ def only_allocate_and_draw():
 
 
 def test_log_prob_is_one_launch_and_no_other_work():
-    assert [launch.name for launch in launches("sm_90", only_allocate_and_draw)] == ["run"]
+    assert [launch.name for launch in launches("sm_90", only_allocate_and_draw)] == ["whole_flow"]
 
 
 @torch.no_grad()
