@@ -3,6 +3,7 @@
 import importlib.util
 import os
 
+import numpy as np
 import pytest
 import torch
 
@@ -25,7 +26,9 @@ def seed():
 def run_on(name):
     if name == "triton" and importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
-    with ff.use_backend(name), torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    # The interpreter computes in NumPy, which warns about lanes that the kernels then discard.
+    with ff.use_backend(name), device, np.errstate(all="ignore"):
         yield name
 
 
