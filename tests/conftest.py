@@ -42,3 +42,24 @@ def backend(request):
 def kernels():
     """Run a test through the kernels, with new tensors on the GPU if any."""
     yield from run_on("triton")
+
+
+@pytest.fixture
+def tile_threads(monkeypatch):
+    """A function that sets the least and the most threads of the coupling kernels' tiles."""
+    layout, launch = (pytest.importorskip(f"fastflow.kernels.{m}") for m in ("layout", "launch"))
+
+    def resize(least, most):
+        monkeypatch.setattr(layout, "MIN_THREADS", least)
+        monkeypatch.setattr(layout, "MAX_THREADS", most)
+        launch._plan.cache_clear()
+
+    yield resize
+    launch._plan.cache_clear()
+
+
+@pytest.fixture
+def long_tiles(request, backend):
+    """Few programs for a long row, since the interpreter's time goes by programs."""
+    if backend == "triton" and not torch.cuda.is_available():
+        request.getfixturevalue("tile_threads")(128, 2**14)

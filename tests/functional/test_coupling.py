@@ -58,9 +58,9 @@ def test_sizes(op, shape, inverse):
     assert (y.shape, logdet.shape) == (shape, shape[:-1])
 
 
+@pytest.mark.usefixtures("long_tiles")
 def test_a_very_long_row(op):
-    inputs = op.inputs(1, 100_003)
-    assert_close(op(*inputs), expected(op, inputs)[:2], rtol=1e-10, atol=1e-10)
+    assert_matches_formula(op, op.inputs(1, 100_003), tolerance=1e-9)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0)], ids=str)
@@ -198,6 +198,7 @@ def test_length_masks(op):
         assert torch.equal(y[row, :, length:], inputs[0][row, :, length:])
 
 
+@pytest.mark.usefixtures("long_tiles")
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("mixed", [False, True], ids=["alone", "mixed"])
 @pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])

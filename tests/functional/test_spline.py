@@ -109,10 +109,21 @@ def test_the_identity_at_and_beyond_the_bound(inverse):
 
 
 @both_directions
+def test_the_gradient_at_the_bound_is_that_inside(inverse):
+    _, *parameters = spline(8).inputs(2)
+    x = torch.tensor([-5.0, 5.0], dtype=torch.float64)
+    at, inside = (
+        results(spline(8), [t, *parameters], inverse=inverse) for t in (x, x * (1 - 1e-13))
+    )
+    assert_close(at, inside)
+
+
+@pytest.mark.usefixtures("long_tiles")
+@both_directions
 def test_sharp_splines_in_float32(backend, inverse):
     """Half of the points lie within a few ulps of a knot."""
-    count = 1_000_000 if backend == "torch" or torch.cuda.is_available() else 4096
-    op, options = spline(8), {"inverse": inverse, "event_ndim": 0}
+    count = 1_000_000 if backend == "torch" or torch.cuda.is_available() else 100_000
+    op, options = spline(8), {"inverse": inverse}
     x, *parameters = op.inputs(count, dtype=torch.float32)
     parameters = [10 * p for p in parameters]
     near = knots(parameters[int(inverse)]).gather(1, torch.randint(9, (count, 1)))[:, 0]

@@ -16,16 +16,12 @@ launch = pytest.importorskip("fastflow.kernels.launch")
 
 
 @pytest.fixture
-def small_tiles(monkeypatch):
+def small_tiles(tile_threads, monkeypatch):
     """Also fill new outputs with NaN, so that an element which is never written shows."""
-    monkeypatch.setattr(layout, "MIN_THREADS", 4)
-    monkeypatch.setattr(layout, "MAX_THREADS", 8)
+    tile_threads(4, 8)
     for owner, name in (torch, "empty_like"), (torch.Tensor, "new_empty"):
         make = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, make=make, **k: make(*a, **k).fill_(math.nan))
-    launch._plan.cache_clear()
-    yield
-    launch._plan.cache_clear()
 
 
 def scatter(tensor, rng):
