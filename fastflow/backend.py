@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -140,3 +140,51 @@ def modules(root: nn.Module) -> list[nn.Module]:
     for module in found:
         found.extend(child for child in module._modules.values() if child is not None)
     return found
+
+
+def weight_and_bias(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:
+    """A linear layer's parameters, in a tenth of the time that reading its attributes takes."""
+    found: dict[str, Any] = layer._parameters
+    return (found["weight"], found["bias"]) if len(found) == 2 else (layer.weight, layer.bias)
+
+
+def has_grad_hooks(parameter: Tensor) -> bool:
+    """Whether a user's code runs when this parameter gets its gradient."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copy each source into its target, in one call."""
+    torch._foreach_copy_(targets, sources)
+
+
+def prefers_onednn() -> bool:
+    """Whether oneDNN multiplies large float32 matrices much faster than `torch.matmul` does.
+
+    That calls MKL, which leaves the AVX-512 units of AMD's processors unused.
+    """
+    return _is_amd_avx512() and torch._C._get_mkldnn_enabled()
+
+
+@functools.cache
+def _is_amd_avx512() -> bool:
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return False
+    processor = torch.cpu.get_capabilities()
+    return bool(processor.get("avx512_f") and processor.get("sse4a"))  # only AMD has SSE4a
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``F.linear`` through oneDNN, without gradients. It copies an ``x`` that is not contiguous."""
+    if not (weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # or it would take a reference loop, which is far slower
+    bias = None if bias is None else bias.contiguous()  # it would ignore the stride
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def relu_backward(grad: Tensor, output: Tensor) -> Tensor:
+    """The gradient of a ReLU's input. It overwrites ``grad`` unless a derivative needs that."""
+    backward = torch.ops.aten.threshold_backward
+    if grad.requires_grad or output.requires_grad or not is_plain(grad):
+        return backward.default(grad, output, 0)
+    return backward.grad_input(grad, output, 0, grad_input=grad)

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastflow.elementwise import scalar, softplus, tanh
+
 __all__ = ["Atan", "LogSigmoid", "LogSoftplus", "ScaleMap", "Softsign", "Tanh"]
 
 
@@ -38,7 +40,7 @@ class Tanh(_Bounded):
     """bound · tanh(slope · r / bound). The layers' default."""
 
     def __call__(self, raw: Tensor) -> Tensor:
-        return torch.tanh(raw * (self.slope / self.bound)) * self.bound
+        return tanh(raw, self.slope / self.bound, self.bound)
 
 
 class Atan(_Bounded):
@@ -78,7 +80,7 @@ class LogSoftplus(ScaleMap):
     ceiling: float = math.inf
 
     def __call__(self, raw: Tensor) -> Tensor:
-        scale = F.softplus(raw) + self.floor
+        scale = softplus(raw) + scalar(self.floor, raw)
         return torch.log(scale if self.ceiling == math.inf else scale.clamp(max=self.ceiling))
 
 

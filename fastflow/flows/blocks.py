@@ -1,8 +1,7 @@
 """Large batches in blocks of rows, each of which goes through all the layers before the next.
 
 Working memory then does not grow with the batch, and on a CPU it stays in cache. This is only for
-our own unhooked layers: a user's may mix rows, as BatchNorm does, or count its calls. One of ours
-that has to see all rows for now says so with a true ``needs_whole_batch``.
+our own unhooked layers: a user's may mix rows, as BatchNorm does, or count its calls.
 """
 
 import math
@@ -82,12 +81,9 @@ def _block_rows(transform: nn.Module, x: Tensor, batch: Shape) -> int | None:
     if rows * sites <= fewest:
         return None
     layers: Any = transform.layers if _embeds(transform) else transform
-    modules = backend.modules(layers)
-    width = max((*event[:1], *map(_width, modules)))
+    width = max((*event[:1], *map(_width, backend.modules(layers))))
     most = max(max(fewest, elements // width) // sites, 1)
-    if rows <= most or not is_own(layers):
-        return None
-    return None if any(getattr(m, "needs_whole_batch", False) for m in modules) else most
+    return most if rows > most and is_own(layers) else None
 
 
 def _embeds(transform: nn.Module) -> bool:

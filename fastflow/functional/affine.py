@@ -42,8 +42,11 @@ class Affine(Transform):
         return 2
 
     def parts(self, packed: Tensor) -> Sequence[Tensor]:
-        first, second = packed.unbind()
-        return (second, first) if self.shift_first else (first, second)
+        return packed.unbind()[:: -1 if self.shift_first else 1]
+
+    def chunks(self, output: Tensor) -> Sequence[Tensor]:
+        half = output.shape[1] // 2  # one operation instead of three, in the backward pass too
+        return output.split_with_sizes([half, half], 1)[:: -1 if self.shift_first else 1]
 
     def formula(self, x: Tensor, parts: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
         raw, shift = parts

@@ -1,5 +1,7 @@
 """Views between whole inputs, their kept and moved parts, and a conditioner's output."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,16 @@ Index = slice | Tensor
 def take(x: Tensor, index: Index) -> Tensor:
     """One part of ``x``."""
     return x[:, index] if isinstance(index, slice) else x.index_select(1, index)
+
+
+def split(x: Tensor, kept_at: Index, moved_at: Index) -> Sequence[Tensor]:
+    """Both parts of ``x``. Two runs come from one operation, whose backward pass is one ``cat``."""
+    if isinstance(kept_at, slice) and isinstance(moved_at, slice):
+        for order in 1, -1:
+            first, second = (kept_at, moved_at)[::order]
+            if first.step == second.step == 1 and first.stop == second.start > 0:
+                return x.split_with_sizes([first.stop, second.stop - first.stop], 1)[::order]
+    return take(x, kept_at), take(x, moved_at)
 
 
 def merge(kept: Tensor, moved: Tensor, kept_at: Index, moved_at: Index, like: Tensor) -> Tensor:
@@ -32,10 +44,10 @@ def merge(kept: Tensor, moved: Tensor, kept_at: Index, moved_at: Index, like: Te
 
 
 def chunked(output: Tensor, count: int) -> Tensor:
-    """View (rows, count·n, ...), all of one parameter and then the next, as (count, rows, n, ...)."""
-    return output.unflatten(1, (count, output.shape[1] // count)).transpose(0, 1)
+    """View (rows, count·n, ...), one parameter after another, as (count, rows, n, ...)."""
+    return torch.unflatten(output, 1, (count, output.shape[1] // count)).transpose(0, 1)
 
 
 def interleaved(output: Tensor, count: int) -> Tensor:
     """View (rows, n·count, ...), one element's parameters and then the next's, likewise."""
-    return output.unflatten(1, (output.shape[1] // count, count)).movedim(2, 0)
+    return torch.unflatten(output, 1, (output.shape[1] // count, count)).movedim(2, 0)

@@ -1,13 +1,16 @@
 """The rational-quadratic spline of Durkan et al. (2019). docs/maths.md derives the forms here."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fastflow import backend
+from fastflow.elementwise import cumulative_softmax, scalar, softplus
 from fastflow.functional.coupling import broadcast_parameter, check_input, couple
 from fastflow.functional.transform import Transform
 from fastflow.shapes import check_floating
@@ -65,62 +68,115 @@ class Spline(Transform):
 
     def formula(self, x: Tensor, parts: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
         widths, heights, slopes = parts
-        xs, ys = self._knots(widths, self.min_width), self._knots(heights, self.min_height)
-        point = x.clamp(self.low, self.high)
-        left = ((ys if inverse else xs)[1:-1] <= point).sum(0, dtype=torch.uint8).long()
-        ends = torch.stack([left, left + 1])
-        x0, x1 = xs.gather(0, ends).unbind()
-        y0, y1 = ys.gather(0, ends).unbind()
-        d0, d1 = self._slopes(slopes, ends).unbind()
+        make = _remembered if x.is_cpu and backend.is_plain(x) else _make_fixed
+        fixed = make(self, x.ndim, x.dtype, x.device)
+        knots = self._knots(widths, heights, fixed)
+        nearest = x.detach().clamp(self.low, self.high)
+        inside = nearest == x
+        point = torch.where(inside, x, nearest)  # clamp's own gradient may be 0 on a bound
+        left = (knots.detach()[int(inverse), 1:-1] <= nearest).sum(0, dtype=torch.uint8)
+        ends = left + fixed.pair
+        x0, x1, y0, y1 = knots.gather(1, ends.expand(2, *ends.shape)).flatten(0, 1).unbind()
         width, height = x1 - x0, y1 - y0
-        s = height / width
-
-        # a and b = 1 − a are the shares of the bin's width on either side of the point.
+        # The slopes at the bin's ends, as multiples of its mean slope.
+        d0, d1 = (self._slopes(slopes, ends, fixed) * (width / height)).unbind()
         if inverse:
-            below, above = (point - y0) / height, (y1 - point) / height
-            # The root of the quadratic in a/b, in the form that adds numbers of one sign only.
-            tilt = above * d0 - below * d1
-            rising = tilt >= 0
-            below, above = 2 * s * below, 2 * s * above
-            q = torch.where(rising, tilt, -tilt) + (tilt * tilt + below * above).sqrt()
-            a, b = torch.where(rising, below, q), torch.where(rising, q, above)
-            total = a + b
-            a, b = a / total, b / total
+            share, slope = _solve(point - y0, y1 - point, d0, d1, fixed)
+            y, slope = torch.addcmul(x0, share, width), slope * width
         else:
-            a, b = (point - x0) / width, (x1 - point) / width
+            a, b = point - x0, x1 - point
+            lower, upper = torch.addcmul(a, d0, b), torch.addcmul(b, d1, a)
+            rise = a * lower
+            total = torch.addcmul(rise, b, upper)
+            y = torch.addcmul(y0, rise / total, height)
+            slope = torch.addcmul(a * upper, b, lower) / total * (width * height / total)
+        return torch.where(inside, y, x), torch.where(inside, slope, fixed.one).log()
 
-        sa, sb = s * a, s * b
-        lower, upper = torch.addcmul(sa, d0, b), torch.addcmul(sb, d1, a)
-        rise = a * lower
-        total = torch.addcmul(rise, b, upper)
-        slope = torch.addcmul(a * upper, b, lower) * (s / total).square()
-        if inverse:
-            y, log_slope = torch.addcmul(x0, a, width), -slope.log()
-        else:
-            y, log_slope = torch.addcmul(y0, rise / total, height), slope.log()
-        inside = point == x
-        return torch.where(inside, y, x), torch.where(inside, log_slope, 0)
+    def _knots(self, widths: Tensor, heights: Tensor, fixed: "_Fixed") -> Tensor:
+        """The bins + 1 edges along x and along y, of shape (2, bins + 1, *x.shape).
 
-    def _knots(self, raw: Tensor, minimum: float) -> Tensor:
-        """The bins + 1 edges, with exact ends."""
+        Softmax and cumsum are quick on a contiguous copy with the bins in front. Each of its
+        halves starts with an empty bin, so that the sums start at 0.
+        """
+        shape = widths.shape[1:]
+        empty = fixed.empty.expand(1, *shape)
+        raw = torch.cat([empty, widths, empty, heights]).view(2, self.bins + 1, *shape)
         if self.gain != 1:
-            raw = raw * self.gain
+            raw = raw * scalar(self.gain, raw)
         if self.clip:
-            raw = F.softsign(raw * (2 / self.clip)) * (self.clip / 2)
-        span = self.high - self.low
-        sizes = raw.softmax(0)[:-1] * (span * (1 - self.bins * minimum)) + span * minimum
-        end = sizes.new_ones((1, *raw.shape[1:]))
-        return torch.cat([end * self.low, sizes.cumsum(0) + self.low, end * self.high])
+            raw = torch.addcdiv(fixed.first, raw, fixed.one.add(raw.abs(), alpha=2 / self.clip))
+        return cumulative_softmax(raw).mul_(fixed.spare).add_(fixed.floors)
 
-    def _slopes(self, raw: Tensor, knots: Tensor) -> Tensor:
+    def _slopes(self, raw: Tensor, knots: Tensor, fixed: "_Fixed") -> Tensor:
         """The slopes at the knots with these numbers."""
-        inner = knots if self.free_ends else (knots - 1).clamp(0, self.bins - 2)
-        raw = raw.gather(0, inner)
+        if not self.free_ends:
+            end = fixed.end.expand(1, *raw.shape[1:])
+            raw = torch.cat([end, raw, end])
+        raw = raw.gather(0, knots)
         if self.clip:
-            slopes = (F.softsign(raw / self.clip) * self.clip).exp()
-        else:
-            slopes = F.softplus(raw + self.slope_shift) + self.min_slope
-        return slopes if self.free_ends else torch.where(knots == inner + 1, slopes, 1)
+            return (raw / fixed.one.add(raw.abs(), alpha=1 / self.clip)).exp()
+        if self.slope_shift:
+            raw = raw + scalar(self.slope_shift, raw)
+        return softplus(raw) + scalar(self.min_slope, raw)
+
+
+def _solve(
+    below: Tensor, above: Tensor, d0: Tensor, d1: Tensor, fixed: "_Fixed"
+) -> tuple[Tensor, Tensor]:
+    """The share a of a bin's width at a height with these gaps to its ends, and da/dy there.
+
+    With b = 1 − a, the ratio a : b solves a quadratic. In the form that adds numbers of one sign
+    only, it is below : q where the tilt is positive, and q : above elsewhere.
+    """
+    tilt = above * d0 - below * d1
+    root = torch.addcmul(tilt * tilt, below, above, value=4).sqrt()
+    sign = fixed.one.copysign(tilt.detach())
+    flipped = sign.neg().relu_()  # 0 or 1: on a CPU, lerp selects ten times as fast as where
+    near, q = torch.lerp(below, above, flipped), torch.lerp(root, sign * tilt, 0.5)
+    inverse_total = (near + q).reciprocal()
+    near, far = near * inverse_total, q * inverse_total
+    bend = d0 + d1 - scalar(2.0, d0)
+    return flipped + sign * near, (near * far * bend + fixed.one) / root
+
+
+class _Fixed(NamedTuple):
+    """The constants of a spline's formula, shaped to broadcast."""
+
+    floors: Tensor
+    """Where the knots would lie if every bin had its minimum size; but the last is ``high``."""
+    spare: Tensor
+    """The length that the softmax shares out; but 0 for the last knot, which is then exact."""
+    empty: Tensor
+    """The raw size of the empty bin. A clipped one is emptied by adding ``first`` instead."""
+    first: Tensor
+    end: Tensor
+    """The raw value of a slope of 1."""
+    pair: Tensor
+    one: Tensor
+
+
+def _make_fixed(spline: Spline, ndim: int, dtype: torch.dtype, device: torch.device) -> _Fixed:
+    def number(value: float) -> Tensor:
+        return torch.full((), value, dtype=dtype, device=device)
+
+    span, ones = spline.high - spline.low, (1,) * ndim
+    k = torch.arange(spline.bins + 1, dtype=dtype, device=device).view(-1, *ones)
+    minimum = torch.stack([number(spline.min_width), number(spline.min_height)]).view(2, 1, *ones)
+    last = k == spline.bins
+    end = 0.0 if spline.clip else math.log(math.expm1(1 - spline.min_slope)) - spline.slope_shift
+    return _Fixed(
+        floors=torch.where(last, spline.high, k * (minimum * span) + spline.low),
+        spare=torch.where(last, 0, span - minimum * (span * spline.bins)),
+        empty=number(0 if spline.clip else -math.inf),
+        first=k.sign().log(),
+        end=number(end),
+        pair=torch.arange(2, device=device).view(2, *ones),
+        one=number(1),
+    )
+
+
+# Outside inference mode, or autograd could not save them later.
+_remembered = functools.lru_cache(64)(torch.inference_mode(False)(_make_fixed))
 
 
 def spline_coupling(

@@ -6,6 +6,8 @@ from typing import ClassVar, Self
 
 from torch import Tensor
 
+from fastflow.functional.packing import chunked
+
 Parameters = Tensor | Sequence[Tensor]
 """Either one tensor of shape (count, *x.shape), or its `Transform.parts` as separate tensors."""
 
@@ -36,6 +38,10 @@ class Transform(ABC):
     def fusable(self, parameters: Parameters, keep: Tensor | None) -> tuple[Self, Parameters]:
         """An equal transform and parameters, with what the kernels cannot do already applied."""
         return self, parameters
+
+    def chunks(self, output: Tensor) -> Sequence[Tensor]:
+        """The parts of a conditioner's `chunked` output."""
+        return self.parts(chunked(output, self.count))
 
     def unpack(self, parameters: Parameters) -> Sequence[Tensor]:
         return self.parts(parameters) if isinstance(parameters, Tensor) else parameters

@@ -1,5 +1,6 @@
 """Coupling layers: a mask, a conditioner and a transform."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -9,10 +10,10 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from fastflow import nets, scales, shapes
+from fastflow import backend, nets, scales, shapes
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
-from fastflow.functional.packing import Index, chunked, merge, take
+from fastflow.functional.packing import Index, chunked, merge, split
 from fastflow.functional.spline import Spline
 from fastflow.functional.transform import Transform
 
@@ -119,23 +120,20 @@ class Coupling(nn.Module):
         """Check a call's arguments, and return their joint batch shape."""
         shapes.check_floating(x)
         event = self.event_shape
-        split = x.ndim - len(event)
-        if split < 0 or not (x.shape[split:] == event or shapes.fits(event, x.shape[split:])):
+        lead = x.ndim - len(event)
+        if lead < 0 or not (x.shape[lead:] == event or shapes.fits(event, x.shape[lead:])):
             raise ValueError(f"Expected x with events of shape {event}; got {tuple(x.shape)}.")
         batch = shapes.joint_batch(
-            x.shape[:split], shapes.context_batch(context, self.context_shape)
+            x.shape[:lead], shapes.context_batch(context, self.context_shape)
         )
         for name, tensor in ("the layer", self.keep), ("the context", context):
             if tensor is not None and tensor.device != x.device:
                 raise ValueError(f"Expected {name} on x's device, {x.device}; got {tensor.device}.")
         return batch
 
-    def _update(
-        self, seen: Tensor, x: Tensor, keep: Tensor | None, context: Tensor | None, inverse: bool
-    ) -> tuple[Tensor, Tensor]:
-        """Transform ``x`` with the parameters that the conditioner makes of ``seen``."""
-        transform = self.transform
-        count = transform.count
+    def _condition(self, seen: Tensor, x: Tensor, context: Tensor | None) -> Tensor:
+        """The parameters for ``x`` that the conditioner makes of ``seen``."""
+        count = self.transform.count
         output = self.conditioner(seen) if context is None else self.conditioner(seen, context)
         rows, slices, *space = x.shape
         expected = (rows, count * slices, *space)
@@ -145,7 +143,7 @@ class Coupling(nn.Module):
                 f"Expected the conditioner to return shape {expected}, which is {count} "
                 f"parameters for each element of {tuple(x.shape)}; got {got}."
             )
-        return couple(transform, x, chunked(output, count), keep, inverse, x.ndim - 1)
+        return output
 
 
 def run_couplings(
@@ -162,17 +160,49 @@ def run_couplings(
         keep = first.keep
         if x.ndim > 2 and x.stride(1) == 1:  # `where` follows its mask's memory format
             keep = keep.movedim(0, -1).contiguous().movedim(-1, 0)
-        y, logdet = first._update(torch.where(keep, x, 0), x, keep, context, inverse)
+        output = first._condition(torch.where(keep, x, 0), x, context)
+        y, logdet = _couple_events(first.transform, x, output, inverse, keep)
     else:
-        kept_at, moved_at = first._positions()
-        kept = take(x, kept_at)
-        moved, logdet = first._update(kept, take(x, moved_at), None, context, inverse)
-        for layer in layers[1:]:
-            kept, moved, kept_at, moved_at = moved, kept, moved_at, kept_at
-            moved, step = layer._update(kept, moved, None, context, inverse)
-            logdet = logdet + step
-        y = merge(kept, moved, kept_at, moved_at, x)
+        y, logdet = _run_packed(layers, x, context, inverse)
     return shapes.from_rows(y, batch), shapes.from_rows(logdet, batch)
+
+
+def _run_packed(
+    layers: Sequence[Coupling], x: Tensor, context: Tensor | None, inverse: bool
+) -> tuple[Tensor, Tensor]:
+    moved_at, kept_at = layers[0]._positions()  # each layer starts by swapping the two
+    kept, moved = split(x, kept_at, moved_at)
+    by_element = x.ndim == 2 and x.is_cpu and not backend.takes_kernels(x)
+    update = _couple_elements if by_element else _couple_events
+    logdets: list[Tensor] = []  # of either part
+    for i, layer in enumerate(layers):
+        kept, moved, kept_at, moved_at = moved, kept, moved_at, kept_at
+        output = layer._condition(kept, moved, context)
+        moved, step = update(layer.transform, moved, output, inverse)
+        logdets.append(step if i < 2 else logdets.pop(0) + step)
+    logdet = torch.cat(logdets, 1).sum(1) if by_element else functools.reduce(torch.add, logdets)
+    return merge(kept, moved, kept_at, moved_at, x), logdet
+
+
+def _couple_events(
+    transform: Transform, x: Tensor, output: Tensor, inverse: bool, keep: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Transform ``x`` by a conditioner's output, with a logdet for each row."""
+    return couple(transform, x, chunked(output, transform.count), keep, inverse, x.ndim - 1)
+
+
+def _couple_elements(
+    transform: Transform, x: Tensor, output: Tensor, inverse: bool
+) -> tuple[Tensor, Tensor]:
+    """The same for features on a CPU, where it is quicker to leave the logdet's sum for later."""
+    if output.is_contiguous():
+        return couple(transform, x, transform.chunks(output), None, inverse, 0)
+    # The rows are probably innermost, and the formula is quickest in the order of the memory.
+    # Flattening brings x, and the gradients too, into that order.
+    rows, size = x.shape
+    packed = output.T.reshape(transform.count, size * rows)
+    y, log_slope = couple(transform, x.T.flatten(), packed, None, inverse, 0)
+    return y.view(size, rows).T, log_slope.view(size, rows).T
 
 
 def _as_mask(keep: Tensor | ArrayLike) -> Tensor:

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastflow.backend import is_unhooked, weight_and_bias
+from fastflow.nets import products
 from fastflow.shapes import as_shape
 
 
@@ -43,6 +45,28 @@ class MLP(nn.Sequential):
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         if context is not None:
             x = torch.cat([x, context.unsqueeze(-1).flatten(1)], 1)
-        for layer in self:
-            x = layer(x)
-        return x
+        parameters = self._bare_parameters()
+        if not parameters:
+            for layer in self:
+                x = layer(x)
+            return x
+        if x.dtype != parameters[0].dtype:
+            x = x.to(parameters[0].dtype)
+        return products.relu_network(x, parameters)
+
+    def __getitem__(self, index: int | slice) -> nn.Module:  # type: ignore[override]
+        """A layer, or for a slice a plain ``nn.Sequential`` of the same layers."""
+        return nn.Sequential(*self)[index]
+
+    def _bare_parameters(self) -> list[Tensor] | None:
+        """Each layer's weight and bias, or None if a layer was changed or hooked."""
+        parameters: list[Tensor] = []
+        last = len(self) - 1
+        for i, layer in enumerate(self):
+            if type(layer) is not Dense or layer.relu != (i < last) or not is_unhooked(layer):
+                return None
+            weight, bias = weight_and_bias(layer)
+            if bias is None:
+                return None
+            parameters += weight, bias
+        return parameters

@@ -115,7 +115,6 @@ def use_batch_norm(chain):
         hook,
         lambda chain: hook(chain[1].conditioner[0]),
         use_batch_norm,
-        lambda chain: setattr(chain[0], "needs_whole_batch", True),
     ],
 )
 def test_code_that_may_mix_rows_sees_them_all(monkeypatch, batches, change):
