@@ -1,15 +1,17 @@
 """Base densities as modules, which follow ``.to()`` and are saved with the flow."""
 
-import copy
+import inspect
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Transform
+from torch.distributions import Distribution, ExpTransform, Transform, constraints
+from torch.distributions.utils import lazy_property
 
 from fastflow import shapes
+
+_INVERSE = type(ExpTransform().inv)
 
 
 class StandardNormal(nn.Module):
@@ -37,7 +39,7 @@ class CustomBase(nn.Module):
         super().__init__()
         self.shape = shape
         if isinstance(source, Distribution):
-            source = _map_tensors(source, self._register)
+            source = self._take_apart(source, "base")
         elif not isinstance(source, nn.Module):
             raise TypeError(
                 f"Expected a Distribution, or a module that returns one, as base; got {source!r}."
@@ -52,15 +54,17 @@ class CustomBase(nn.Module):
 
     def log_prob(self, u: Tensor) -> Tensor:
         base = self._distribution()
-        # torch's distributions raise outside their support, where the density is simply zero.
-        inside = base.support.check(u) if base.support is not None else None
         event_ndim = len(base.event_shape)
-        if inside is None:
-            return shapes.sum_event(base.log_prob(u), len(self.shape) - event_ndim)
-        with torch.random.fork_rng([u.device] if u.is_cuda else [], enabled=not inside.all()):
-            if not inside.all():
-                u = torch.where(inside[(..., *[None] * event_ndim)], u, base.sample())
-        log_prob = torch.where(inside, base.log_prob(u), -math.inf)
+        # torch's distributions raise outside their support, where the density is simply zero.
+        support = base.support or constraints.independent(constraints.real, event_ndim)
+        inside = support.check(u)
+        if inside.all():
+            log_prob = base.log_prob(u)
+        else:
+            with torch.random.fork_rng([u.device] if u.is_cuda else []):
+                valid = torch.where(inside[(..., *[None] * event_ndim)], u, base.sample())
+            unknown = shapes.sum_event(u.detach().abs(), event_ndim).isnan()
+            log_prob = base.log_prob(valid).where(inside, -math.inf).masked_fill(unknown, math.nan)
         return shapes.sum_event(log_prob, len(self.shape) - event_ndim)
 
     def draw(self, batch: shapes.Shape, like: Tensor, differentiable: bool) -> Tensor:
@@ -72,28 +76,53 @@ class CustomBase(nn.Module):
         learned = differentiable and any(p.requires_grad for p in self.parameters())
         return base.rsample(batch) if learned else base.sample(batch)
 
-    def _register(self, name: str, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad:
-            raise ValueError(
-                "Expected a base without gradients; to train one, pass a module that returns it."
-            )
-        self.register_buffer(name, tensor.clone(memory_format=torch.contiguous_format))
-        return tensor
+    def _take_apart(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tensor):
+            if value.requires_grad:
+                raise ValueError(
+                    "Expected a fixed base; to train one, pass a module that returns it."
+                )
+            self.register_buffer(name, value.clone(memory_format=torch.contiguous_format))
+            return _Buffer(name)
+        if isinstance(value, list):
+            return [self._take_apart(item, f"{name}_{i}") for i, item in enumerate(value)]
+        if isinstance(value, Distribution | Transform):
+            parts = {k: self._take_apart(v, f"{name}_{k}") for k, v in _state(value).items()}
+            return _Object(type(value), parts)
+        return value
+
+    def _put_together(self, value: Any) -> Any:
+        if isinstance(value, _Buffer):
+            return self.get_buffer(value.name)
+        if isinstance(value, list):
+            return [self._put_together(item) for item in value]
+        if isinstance(value, _Object):
+            whole: Any = object.__new__(value.kind)
+            vars(whole).update({k: self._put_together(v) for k, v in value.parts.items()})
+            return whole
+        return value
 
     def _distribution(self) -> Distribution:
-        if isinstance(self.source, nn.Module):
-            return self.source()
-        return _map_tensors(self.source, lambda name, _: self.get_buffer(name))
+        source = self.source
+        return source() if isinstance(source, nn.Module) else self._put_together(source)
 
 
-def _map_tensors(value: Any, change: Callable[[str, Tensor], Tensor], name: str = "base") -> Any:
-    """A copy of a distribution with every tensor inside it changed."""
-    if isinstance(value, Tensor):
-        return change(name, value)
-    if isinstance(value, list):
-        return [_map_tensors(item, change, f"{name}_{i}") for i, item in enumerate(value)]
-    if isinstance(value, Distribution | Transform):
-        value = copy.copy(value)
-        for key, item in vars(value).items():
-            vars(value)[key] = _map_tensors(item, change, f"{name}_{key}")
-    return value
+class _Buffer(NamedTuple):
+    name: str
+
+
+class _Object(NamedTuple):
+    kind: type
+    parts: dict[str, Any]
+
+
+def _state(value: Any) -> dict[str, Any]:
+    """The attributes without those cached by use, so that stored keys don't depend on use."""
+    # A transform's state leaves out its cached inverse, but an inverse consists of that link.
+    attributes = vars(value) if isinstance(value, _INVERSE) else value.__getstate__()
+    return {
+        key: item
+        for key, item in attributes.items()
+        if not isinstance(inspect.getattr_static(type(value), key, None), lazy_property)
+        or sum(item is other for other in attributes.values()) > 1  # given, not derived
+    }
