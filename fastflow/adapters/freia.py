@@ -31,10 +31,6 @@ class TwoCouplings(Replacement):
 
     options = ("clamp", "f_clamp")
 
-    clamp: float
-    f_clamp: Any
-    ndims: int
-
     @staticmethod
     def describe(layer: Any) -> Affine:
         clamp = _clamp(layer)
@@ -98,8 +94,6 @@ class AllInOneBlock(Replacement, modules.AllInOneBlock):
     """One coupling, with its conditioner's output scaled by 0.1."""
 
     options = ("clamp", "GIN")
-
-    input_rank: int
 
     @staticmethod
     def describe(layer: Any) -> Affine:

@@ -27,12 +27,6 @@ SPLINE_OPTIONS = ("tails", "tail_bound", "min_bin_width", "min_bin_height", "min
 class Coupling(Replacement):
     """Splits by the layer's own index buffers at each call, so no mask can go stale."""
 
-    features: int
-    identity_features: Tensor
-    transform_features: Tensor
-    transform_net: Any
-    unconditional_transform: Any
-
     @staticmethod
     def trial(layer: Any, probe: Probe, inverse: bool) -> Iterator[Tensor]:
         vars(layer).update(
@@ -165,10 +159,6 @@ class UnconditionalSpline(Replacement):
     """A spline with parameters of its own, which some couplings apply to their kept part."""
 
     options = SPLINE_OPTIONS
-
-    unnormalized_widths: Tensor
-    unnormalized_heights: Tensor
-    unnormalized_derivatives: Tensor
 
     @staticmethod
     def describe(layer: Any) -> Spline:

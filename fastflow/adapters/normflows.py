@@ -70,10 +70,6 @@ class MaskedAffineFlow(Replacement, affine.MaskedAffineFlow):
 
     options = ("b",)
 
-    b: Tensor
-    s: Any
-    t: Any
-
     @staticmethod
     def describe(layer: Any) -> Affine:
         if not ((layer.b == 0) | (layer.b == 1)).all():

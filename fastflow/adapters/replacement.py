@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -28,6 +28,10 @@ class Replacement(nn.Module):
     """The attributes that the plan depends on, and the methods that it makes unused."""
 
     _plan: Any
+
+    if TYPE_CHECKING:  # The library's attributes have no annotations.
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

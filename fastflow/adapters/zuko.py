@@ -64,7 +64,7 @@ def _describe_univariate(layer: Any) -> Transform | None:
     """Very different flows share zuko's two layer classes, and differ in this attribute."""
     kind, keywords = layer.univariate, {}
     if type(kind) is partial and not kind.args:
-        kind, keywords = kind.func, kind.keywords
+        kind, keywords = layer.univariate.func, layer.univariate.keywords
     if not keywords.keys() <= {"slope", "bound"} or any(map(torch.is_tensor, keywords.values())):
         raise Unsupported("of a univariate's options, only numbers for slope and bound are covered")
 

@@ -25,3 +25,94 @@ def test_a_trained_model_agrees_before_and_after(name, backend):
     report = accelerate(model)
     assert report.replaced and not report.skipped, report
     assert_same(results(model, *inputs), before)
+
+
+def agree_on(model, run):
+    before = run()
+    assert accelerate(model).replaced
+    assert_same(run(), before)
+
+
+@pytest.mark.parametrize("name", [name for name in COVERED if "image" in name])
+def test_channels_last_images(name):
+    model = build(name).to(memory_format=torch.channels_last)
+    x, context = model.inputs()
+    x = x.contiguous(memory_format=torch.channels_last)
+    strides = model(x, context)[0].stride()
+    agree_on(model, lambda: results(model, x, context))
+    assert model(x, context)[0].stride() == strides
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+@pytest.mark.parametrize("name", ["nflows-affine", "zuko-affine", "normflows-affine", "freia-glow"])
+def test_tiny_batches(name, rows, backend):
+    model = build(name)
+    inputs = model.inputs(rows)
+    agree_on(model, lambda: results(model, *inputs))
+
+
+@pytest.mark.parametrize("mask", [(1,), (1, 1), (1, 0)])
+def test_few_features_or_none_kept(mask, backend):
+    model = build("nflows-spline", mask=mask)
+    inputs = model.inputs()
+    agree_on(model, lambda: results(model, *inputs))
+
+
+@pytest.mark.parametrize("name", ["zuko-affine", "zuko-additive", "zuko-maf", "zuko-nsf"])
+@pytest.mark.parametrize("batch", [(), (2,), (2, 1)])
+def test_zukos_distributions_broadcast(name, batch, backend):
+    def run():
+        torch.manual_seed(1)
+        distribution = model.flow(context)
+        x, log_prob = distribution.rsample_and_log_prob((3,))
+        return x, log_prob, distribution.log_prob(x), distribution.sample()
+
+    model = build(name)
+    context = torch.randn(*batch, 2, dtype=torch.float64)
+    agree_on(model, run)
+
+
+def test_one_point_under_many_contexts(backend):
+    model = build("zuko-nsf")
+    x, context = model.inputs()
+    agree_on(model, lambda: model.flow(context).log_prob(x[0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "shape"),
+    [
+        ("nflows-affine-image", "flow.transform_net", (1, 1)),
+        ("normflows-sigmoid", "flow.flows.1.param_map", (1, 1)),
+        ("normflows-masked-image", "flow.s", (2, 1)),
+        ("freia-glow-image", "flow.module_list.0.subnet1", (1, 1)),
+        ("freia-rnvp-image", "flow.module_list.0.subnet_s2", (1, 3)),
+        ("freia-all-in-one-image", "flow.module_list.0.subnet", (1, 1)),
+    ],
+)
+def test_a_conditioner_that_broadcasts_keeps_the_librarys_logdet(name, path, shape):
+    model = build(name)
+    pool = torch.nn.AdaptiveAvgPool2d(shape)
+    model.get_submodule(path).register_forward_hook(lambda _, __, output: pool(output))
+    inputs = model.inputs()
+    agree_on(model, lambda: results(model, *inputs))
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize("name", [name for name in COVERED if name.endswith("unit")])
+def test_a_spline_without_tails_keeps_its_domain(name, inverse):
+    model = build(name)
+    x, context = model.inputs()
+    x[0], x[1] = 0, 1
+    agree_on(model, lambda: model(x, context, inverse))
+    x[2, 0] = 1.001
+    with pytest.raises(Exception, match="^$") as error:
+        model(x, context, inverse)
+    assert error.typename == "InputOutsideDomain"
+
+
+def test_wrong_inputs_get_the_librarys_error():
+    model = build("nflows-affine")
+    x, context = model.inputs()
+    accelerate(model)
+    with pytest.raises(ValueError, match="Expected features = 5, got 4"):
+        model(x[:, :4].contiguous(), context)
