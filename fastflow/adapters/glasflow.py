@@ -8,7 +8,7 @@ from fastflow.adapters.replacement import subclasses
 
 
 class GlasflowAffineCouplingTransform(family.AffineCoupling, coupling.AffineCouplingTransform):
-    """Its name in glasflow is the same as its base's."""
+    """Pickle needs a name apart from the fork's class, which glasflow's own extends."""
 
 
 REPLACEMENTS = (GlasflowAffineCouplingTransform, *subclasses(globals(), family.layers(transforms)))

@@ -37,6 +37,7 @@ class Replacement(nn.Module):
         super().__init_subclass__()
         if not issubclass(cls.__bases__[-1], Replacement):
             cls.original = cls.__bases__[-1]
+            cls.__name__ = cls.original.__name__
 
     @staticmethod
     def describe(layer: Any) -> Any:
@@ -50,7 +51,7 @@ class Replacement(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name in self.options:
+        if name != "__class__" and name in self.options:
             self._review()
 
     def _review(self) -> None:

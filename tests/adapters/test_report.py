@@ -67,7 +67,7 @@ def test_no_library_is_imported():
         (lambda: build("nflows-spline", num_bins=65), "2 to 64 bins"),
         (lambda: build("nflows-spline", min_bin_width=0.5), "Minimal bin width too large"),
         (lambda: models.nflows_coupling("nflows", "PiecewiseLinearCouplingTransform"), "Linear"),
-        (lambda: build("glasflow-general", scale_activation=nn.PReLU()), "has parameters"),
+        (lambda: build("freia-glow", clamp_activation=nn.PReLU()), "has parameters"),
         (lambda: build("normflows-spline", tails="circular"), "'circular' tails"),
         (lambda: build("normflows-spline", tails=["linear"] * 3), "per-feature tails"),
         (lambda: build("normflows-spline", tail_bound=torch.ones(3)), "tensor for tail_bound"),

@@ -27,7 +27,7 @@ def test_a_posterior_trains_samples_and_pickles(name, features, tmp_path, monkey
     theta = prior.sample((1000,))
     x = theta + 0.3 * torch.randn_like(theta)
     trainer = library("sbi.inference").NPE(prior, build_accelerated, show_progress_bars=False)
-    trainer.append_simulations(theta, x).train(learning_rate=0.01, max_num_epochs=20)
+    trainer.append_simulations(theta, x).train(learning_rate=0.01, max_num_epochs=40)
     posterior = pickle.loads(pickle.dumps(trainer.build_posterior()))
     estimator = posterior.posterior_estimator
     assert sum(type(m).__module__.startswith("fastflow") for m in estimator.modules()) == 2
