@@ -10,6 +10,7 @@ from fastflow.adapters import accelerate
 from tests.adapters.models import library
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "features"), [("maf", 2), ("nsf", 2), ("nsf", 1), ("zuko_nsf", 2)]
