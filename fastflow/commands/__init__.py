@@ -1,0 +1,1 @@
+"""The commands of ``python -m fastflow``: a module each, with ``main(argv) -> int``."""
