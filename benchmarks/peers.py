@@ -85,6 +85,15 @@ class Freia(Peer):
         return self.net(u, rev=True, jac=False)[0]
 
 
+def randomize(flow):
+    """Give our conditioners torch's default weights, as the peers' have, and not the identity."""
+    for module in flow.modules():
+        for kind in nn.Linear, nn.Conv2d:
+            if isinstance(module, kind):
+                kind.reset_parameters(module)
+    return flow
+
+
 def _masks(features, layers):
     return [torch.arange(features) % 2 == i % 2 for i in range(layers)]
 
@@ -96,10 +105,7 @@ def _spline_options():
 def _fastflow(kind, features, width, layers):
     make = ff.RealNVP if kind == "affine" else functools.partial(ff.SplineFlow, bins=BINS)
     flow = make(features, layers=layers, hidden=(width, width))
-    for module in flow.modules():
-        if isinstance(module, nn.Linear):
-            nn.Linear.reset_parameters(module)  # as in the peers, rather than the identity
-    return flow
+    return randomize(flow)
 
 
 def _nflows(kind, features, width, layers, package="nflows"):
@@ -137,10 +143,10 @@ def _normflows(kind, features, width, layers):
         steps = [nf.flows.Reverse(make(mask, net, **_spline_options())) for mask in masks]
     else:
         large, small = (features + 1) // 2, features // 2
-        sides = [(large, small, "channel"), (small, large, "channel_inv")] * (layers // 2)
+        sides = [(large, small, "channel"), (small, large, "channel_inv")] * layers
         steps = [
             nf.flows.AffineCouplingBlock(MLP(kept, 2 * moved, width), split_mode=mode)
-            for kept, moved, mode in sides
+            for kept, moved, mode in sides[:layers]
         ]
     return Normflows(nf.NormalizingFlow(None, steps), (features,))
 
@@ -149,11 +155,13 @@ def _freia(kind, features, width, layers):
     from FrEIA import framework, modules
 
     net = framework.SequenceINN(features)
-    for _ in range(layers // 2):  # a block holds two couplings
+    pairs, singles = divmod(layers, 2)  # a GLOW block holds two couplings
+    for block in [modules.GLOWCouplingBlock] * pairs + [modules.AffineCouplingOneSided] * singles:
         net.append(
-            modules.GLOWCouplingBlock,
+            block,
             subnet_constructor=functools.partial(MLP, width=width),
             clamp_activation=torch.tanh,
+            split_len=(features + 1) // 2,
         )
     return Freia(net, (features,))
 
@@ -183,6 +191,6 @@ def build(library, kind, features, width, layers=LAYERS):
     Args:
         library: "fastflow", or one of `installed`.
         kind: "affine" or "spline".
-        layers: The number of couplings, which is even.
+        layers: The number of couplings.
     """
     return _BUILDERS[library](kind, features, width, layers)

@@ -10,11 +10,11 @@ def count(model):
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("features", [2, 5, 16])
+@pytest.mark.parametrize(("features", "layers"), [(2, 8), (5, 8), (16, 8), (16, 1)])
 @pytest.mark.parametrize(("library", "kind"), CASES)
-def test_parameter_counts_are_equal(library, kind, features):
+def test_parameter_counts_are_equal(library, kind, features, layers):
     pytest.importorskip(library)
-    ours, theirs = (peers.build(name, kind, features, 12) for name in ("fastflow", library))
+    ours, theirs = (peers.build(name, kind, features, 12, layers) for name in ("fastflow", library))
     assert count(theirs) == count(ours)
 
 
