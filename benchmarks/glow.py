@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fastflow as ff
 from benchmarks import peers
-from fastflow.flows.image import ImageFlow
 
 WIDTH, MARGIN = 64, 0.05
 
@@ -94,5 +94,5 @@ def installed():
 def build(library, shape, layers):
     """A flow for images of shape (channels, height, width), whose sides divide by 4."""
     if library == "fastflow":
-        return peers.randomize(ImageFlow(shape, scales=2, layers=layers, hidden=(WIDTH, WIDTH)))
+        return peers.randomize(ff.ImageFlow(shape, scales=2, layers=layers, hidden=(WIDTH, WIDTH)))
     return Glow(Scale(_STEPS[library], shape, 2, layers), shape)

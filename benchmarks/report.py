@@ -110,10 +110,11 @@ def plot(results, path):
     jobs = list(dict.fromkeys(result.job for result in raced))
     figure = Figure(figsize=(9, 1.6 + 0.2 * len(jobs)), layout="constrained")
     axes = figure.subplots()
-    for (group, meaning), marker in zip(GROUPS.items(), "osD^|", strict=True):
+    for i, (group, meaning) in enumerate(GROUPS.items()):
         points = [(r.ratios[group], jobs.index(r.job)) for r in raced if group in r.ratios]
         if points:
-            axes.scatter(*zip(*points, strict=True), marker=marker, alpha=0.7, label=meaning)
+            style = {"marker": "osD^|"[i], "color": f"C{i}", "alpha": 0.7, "label": meaning}
+            axes.scatter(*zip(*points, strict=True), **style)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
