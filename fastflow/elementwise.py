@@ -44,6 +44,16 @@ def softplus(x: Tensor) -> Tensor:
     return total.log().add_(lost).add_(excess)
 
 
+def logsigmoid(x: Tensor) -> Tensor:
+    """log(sigmoid(x)), which torch computes with log1p too."""
+    return -softplus(-x) if _is_eager_float32(x) and x.numel() >= LARGE else F.logsigmoid(x)
+
+
+def softsign(x: Tensor, bound: float) -> Tensor:
+    """x / (1 + |x| / bound)."""
+    return x / x.abs().mul_(scalar(1 / bound, x)).add_(scalar(1.0, x))
+
+
 def cumulative_softmax(x: Tensor) -> Tensor:
     """The running sums of a softmax along dimension 1. It may overwrite ``x``."""
     if x.requires_grad or not _is_eager_float32(x) or x.numel() < LARGE * x.shape[1]:

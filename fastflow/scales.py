@@ -8,10 +8,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastflow.elementwise import scalar, softplus, tanh
+from fastflow.elementwise import logsigmoid, scalar, softplus, softsign, tanh
 
 __all__ = ["Atan", "LogSigmoid", "LogSoftplus", "ScaleMap", "Softsign", "Tanh"]
 
@@ -22,6 +21,10 @@ class ScaleMap(ABC):
 
     @abstractmethod
     def __call__(self, raw: Tensor) -> Tensor: ...
+
+    def scale(self, raw: Tensor) -> Tensor | None:
+        """exp(s), if the map computes that first and then takes its logarithm."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -48,14 +51,15 @@ class Atan(_Bounded):
 
     def __call__(self, raw: Tensor) -> Tensor:
         height = 2 * self.bound / math.pi
-        return torch.atan(raw * (self.slope / height)) * height
+        return torch.atan(raw * scalar(self.slope / height, raw)) * scalar(height, raw)
 
 
 class Softsign(_Bounded):
     """slope · r / (1 + |slope · r| / bound)."""
 
     def __call__(self, raw: Tensor) -> Tensor:
-        return F.softsign(raw * (self.slope / self.bound)) * self.bound
+        raw = raw if self.slope == 1 else raw * self.slope
+        return softsign(raw, self.bound)
 
 
 @dataclass(frozen=True)
@@ -67,9 +71,17 @@ class LogSigmoid(ScaleMap):
     power: float = 1.0
 
     def __call__(self, raw: Tensor) -> Tensor:
-        raw = raw + self.shift
-        log_scale = torch.log(torch.sigmoid(raw) + self.floor) if self.floor else F.logsigmoid(raw)
-        return log_scale if self.power == 1 else log_scale * self.power
+        if self.floor:
+            log_scale = self._floored(raw).log()
+        else:
+            log_scale = logsigmoid(raw + scalar(self.shift, raw))
+        return log_scale if self.power == 1 else log_scale * scalar(self.power, raw)
+
+    def scale(self, raw: Tensor) -> Tensor | None:
+        return self._floored(raw) if self.floor and self.power == 1 else None
+
+    def _floored(self, raw: Tensor) -> Tensor:
+        return (raw + scalar(self.shift, raw)).sigmoid_() + scalar(self.floor, raw)
 
 
 @dataclass(frozen=True)
@@ -80,8 +92,11 @@ class LogSoftplus(ScaleMap):
     ceiling: float = math.inf
 
     def __call__(self, raw: Tensor) -> Tensor:
+        return self.scale(raw).log()
+
+    def scale(self, raw: Tensor) -> Tensor:
         scale = softplus(raw) + scalar(self.floor, raw)
-        return torch.log(scale if self.ceiling == math.inf else scale.clamp(max=self.ceiling))
+        return scale if self.ceiling == math.inf else scale.clamp(max=self.ceiling)
 
 
 FUSED = (Tanh, Atan, Softsign, LogSigmoid, LogSoftplus)

@@ -22,6 +22,10 @@ from fastflow.shapes import Shape
 CPU_BLOCK = 2**11, 2**19
 GPU_BLOCK = 2**16, 2**26
 
+# glibc hands freed memory back to the system beyond twice the largest allocation freed so far.
+# With blocks as the largest, every layer would fault its pages in again, which doubles its time.
+bytes(2**24)
+
 Finish = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 

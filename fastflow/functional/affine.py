@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastflow import scales
+from fastflow.elementwise import scalar
 from fastflow.functional.coupling import broadcast_parameter, check_input, couple
 from fastflow.functional.transform import Parameters, Transform
 
@@ -50,9 +51,15 @@ class Affine(Transform):
 
     def formula(self, x: Tensor, parts: Sequence[Tensor], inverse: bool) -> tuple[Tensor, Tensor]:
         raw, shift = parts
-        log_scale = raw if self.scale_map is None else self.scale_map(raw)
         if self.shift_gain != 1:
-            shift = shift * self.shift_gain
+            shift = shift * scalar(self.shift_gain, shift)
+        scale_map = self.scale_map
+        scale = scale_map.scale(raw) if isinstance(scale_map, scales.ScaleMap) else None
+        if scale is not None:
+            if inverse:
+                return (x - shift) / scale, -scale.log()
+            return torch.addcmul(shift, x, scale), scale.log()
+        log_scale = raw if scale_map is None else scale_map(raw)
         if inverse:
             log_scale = -log_scale
             return (x - shift) * log_scale.exp(), log_scale

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastflow import backend
-from fastflow.elementwise import cumulative_softmax, scalar, softplus
+from fastflow.elementwise import cumulative_softmax, scalar, softplus, softsign
 from fastflow.functional.coupling import broadcast_parameter, check_input, couple
 from fastflow.functional.transform import Transform
 from fastflow.shapes import check_floating
@@ -74,7 +74,7 @@ class Spline(Transform):
         nearest = x.detach().clamp(self.low, self.high)
         inside = nearest == x
         point = torch.where(inside, x, nearest)  # clamp's own gradient may be 0 on a bound
-        left = (knots.detach()[int(inverse), 1:-1] <= nearest).sum(0, dtype=torch.uint8)
+        left = (knots[int(inverse), 1:-1] <= nearest).sum(0, dtype=torch.uint8)
         ends = left + fixed.pair
         x0, x1, y0, y1 = knots.gather(1, ends.expand(2, *ends.shape)).flatten(0, 1).unbind()
         width, height = x1 - x0, y1 - y0
@@ -104,7 +104,7 @@ class Spline(Transform):
         if self.gain != 1:
             raw = raw * scalar(self.gain, raw)
         if self.clip:
-            raw = torch.addcdiv(fixed.first, raw, fixed.one.add(raw.abs(), alpha=2 / self.clip))
+            raw = softsign(raw, self.clip / 2).add_(fixed.first)
         return cumulative_softmax(raw).mul_(fixed.spare).add_(fixed.floors)
 
     def _slopes(self, raw: Tensor, knots: Tensor, fixed: "_Fixed") -> Tensor:
@@ -114,10 +114,10 @@ class Spline(Transform):
             raw = torch.cat([end, raw, end])
         raw = raw.gather(0, knots)
         if self.clip:
-            return (raw / fixed.one.add(raw.abs(), alpha=1 / self.clip)).exp()
+            return softsign(raw, self.clip).exp()
         if self.slope_shift:
-            raw = raw + scalar(self.slope_shift, raw)
-        return softplus(raw) + scalar(self.min_slope, raw)
+            raw = raw + fixed.slope_shift
+        return softplus(raw) + fixed.min_slope
 
 
 def _solve(
@@ -125,18 +125,17 @@ def _solve(
 ) -> tuple[Tensor, Tensor]:
     """The share a of a bin's width at a height with these gaps to its ends, and da/dy there.
 
-    With b = 1 − a, the ratio a : b solves a quadratic. In the form that adds numbers of one sign
-    only, it is below : q where the tilt is positive, and q : above elsewhere.
+    With b = 1 − a, the ratio a : b solves a quadratic. It is 2·below : (root + tilt), and also
+    (root − tilt) : 2·above. Each point takes the form that adds numbers of one sign only.
     """
-    tilt = above * d0 - below * d1
-    root = torch.addcmul(tilt * tilt, below, above, value=4).sqrt()
-    sign = fixed.one.copysign(tilt.detach())
-    flipped = sign.neg().relu_()  # 0 or 1: on a CPU, lerp selects ten times as fast as where
-    near, q = torch.lerp(below, above, flipped), torch.lerp(root, sign * tilt, 0.5)
-    inverse_total = (near + q).reciprocal()
-    near, far = near * inverse_total, q * inverse_total
-    bend = d0 + d1 - scalar(2.0, d0)
-    return flipped + sign * near, (near * far * bend + fixed.one) / root
+    tilt = torch.addcmul(above * d0, below, d1, value=-1)
+    below, above = below + below, above + above
+    root = torch.addcmul(tilt * tilt, below, above).sqrt()
+    second = (tilt < fixed.zero).to(tilt.dtype)  # on a CPU, lerp selects much faster than where
+    a, b = torch.lerp(below, root - tilt, second), torch.lerp(root + tilt, above, second)
+    total = a + b
+    a, b = a / total, b / total
+    return a, torch.addcmul(fixed.one, a * b, d0 + d1 - fixed.two) / root
 
 
 class _Fixed(NamedTuple):
@@ -153,6 +152,10 @@ class _Fixed(NamedTuple):
     """The raw value of a slope of 1."""
     pair: Tensor
     one: Tensor
+    zero: Tensor | float
+    two: Tensor | float
+    slope_shift: Tensor | float
+    min_slope: Tensor | float
 
 
 def _make_fixed(spline: Spline, ndim: int, dtype: torch.dtype, device: torch.device) -> _Fixed:
@@ -172,6 +175,10 @@ def _make_fixed(spline: Spline, ndim: int, dtype: torch.dtype, device: torch.dev
         end=number(end),
         pair=torch.arange(2, device=device).view(2, *ones),
         one=number(1),
+        zero=scalar(0.0, k),
+        two=scalar(2.0, k),
+        slope_shift=scalar(spline.slope_shift, k),
+        min_slope=scalar(spline.min_slope, k),
     )
 
 
