@@ -60,3 +60,22 @@ def test_constants_made_in_inference_mode_serve_training(layer):
     y, logdet = layer(x)
     (y.sum() + logdet.sum()).backward()
     torch.testing.assert_close((y, logdet), expected)
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize(
+    "scale_map",
+    [
+        ff.scales.Softsign(2.0, 0.5),
+        ff.scales.LogSigmoid(2.0),
+        ff.scales.LogSigmoid(2.0, 1e-3),
+        ff.scales.LogSigmoid(2.0, 1e-3, -1.0),
+        ff.scales.LogSoftplus(ceiling=3.0),
+    ],
+)
+def test_large_affine_couplings_match_float64(scale_map, inverse):
+    x, raw, shift = torch.randn(3, elementwise.LARGE, 2) * 4
+    got = ff.functional.affine_coupling(x, raw, shift, inverse=inverse, scale_map=scale_map)
+    log_scale = scale_map(raw.double())
+    expected = ff.functional.affine_coupling(x.double(), log_scale, shift.double(), inverse=inverse)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4, check_dtype=False)

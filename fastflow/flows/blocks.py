@@ -1,7 +1,7 @@
 """Large batches in blocks of rows, each of which goes through all the layers before the next.
 
-Working memory then does not grow with the batch, and on a CPU it stays in cache. This is only for
-our own unhooked layers: a user's may mix rows, as BatchNorm does, or count its calls.
+Working memory then does not grow with the batch. This is only for our own unhooked layers: a user's
+may mix rows, as BatchNorm does, or count its calls.
 """
 
 import math
@@ -19,12 +19,12 @@ from fastflow.shapes import Shape
 
 # The fewest sites in a block, and the elements to aim at in its widest tensor. A site is a row of
 # features, or one pixel of an image. A GPU needs far more of them to be kept busy.
-CPU_BLOCK = 2**11, 2**19
+CPU_BLOCK = 2**12, 2**22
 GPU_BLOCK = 2**16, 2**26
 
 # glibc hands freed memory back to the system beyond twice the largest allocation freed so far.
-# With blocks as the largest, every layer would fault its pages in again, which doubles its time.
-bytes(2**24)
+# Each layer would then fault its pages in again, which can double its time. This raises that mark.
+bytes(30 * 2**20)
 
 Finish = Callable[[Tensor, Tensor], Sequence[Tensor]]
 

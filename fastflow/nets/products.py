@@ -1,8 +1,8 @@
 """A ReLU network from its parameters, by the fastest route to its matrix products.
 
-That is ``F.linear``, except for many rows on a CPU where oneDNN is faster. They then go through in
-blocks that stay in cache. The backward pass computes a block's activations again, which is quicker
-than fetching them from memory, so only the first block's are kept.
+On a CPU, many rows go through in blocks that stay in cache, and through oneDNN where that is faster
+than ``F.linear``. Its backward pass computes a block's activations again, which is quicker than
+fetching them from memory, so only the first block's are kept.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,31 +24,37 @@ Linear = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 def relu_network(x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     """Apply linear layers, given as weight, bias, weight, bias, ..., with ReLUs between them."""
-    if not _onednn_pays(x, parameters):
+    if not (x.is_cpu and x.ndim == 2 and backend.is_plain(x)):
         return _run(x, parameters, F.linear)
+    recorded, rows = torch.is_grad_enabled(), x.shape[0]
+    work = rows * max(map(Tensor.numel, parameters))
+    if work < (MIN_WORK_WITH_GRAD if recorded else MIN_WORK) or not _takes_onednn(x, *parameters):
+        return (_run if recorded else _run_in_blocks)(x, parameters, F.linear)
+
     # oneDNN generates code for each new shape. Rounding up to five binary digits leaves few.
-    rows = x.shape[0]
     extra = -rows % 2 ** max(rows.bit_length() - 5, 0)
     if extra:
         x = F.pad(x, (0, 0, 0, extra))
-    if torch.is_grad_enabled():
+    if recorded:
         output = _Network.apply(x, *parameters)
         return (output[:, :rows] if extra else output).T
-    output = _join([_run(b, parameters, backend.onednn_linear) for b in _blocks(x, 0)], 0)
+    output = _run_in_blocks(x, parameters, backend.onednn_linear)
     return output[:rows] if extra else output
 
 
-def _onednn_pays(x: Tensor, parameters: Sequence[Tensor]) -> bool:
-    if not (x.is_cpu and x.ndim == 2 and backend.is_plain(x)):
-        return False
-    work = x.shape[0] * max(map(Tensor.numel, parameters))
+def _takes_onednn(*tensors: Tensor) -> bool:
     return (
-        work >= (MIN_WORK_WITH_GRAD if torch.is_grad_enabled() else MIN_WORK)
-        and backend.prefers_onednn()
-        and backend.is_plain(*parameters)
+        backend.prefers_onednn()
+        and backend.is_plain(*tensors)
         and not torch.is_autocast_enabled("cpu")
-        and all(t.dtype is torch.float32 and t.is_cpu and t.numel() for t in (x, *parameters))
+        and all(t.dtype is torch.float32 and t.is_cpu and t.numel() for t in tensors)
     )
+
+
+def _run_in_blocks(x: Tensor, parameters: Sequence[Tensor], linear: Linear) -> Tensor:
+    if x.shape[0] < 2 * BLOCK_ROWS:
+        return _run(x, parameters, linear)
+    return torch.cat([_run(block, parameters, linear) for block in _blocks(x, 0)])
 
 
 def _run(x: Tensor, parameters: Sequence[Tensor], linear: Linear) -> Tensor:

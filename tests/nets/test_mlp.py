@@ -145,3 +145,9 @@ def test_slices_share_the_layers():
     mlp, x = randomize(MLP(3, 2)), torch.randn(9, 3)
     assert mlp[1:][0] is mlp[1]
     torch.testing.assert_close(mlp[-1](mlp[:-1](x)), mlp(x))
+
+
+def test_blocks_without_onednn(monkeypatch):
+    monkeypatch.setattr(backend, "prefers_onednn", lambda: False)
+    monkeypatch.setattr(products, "BLOCK_ROWS", 32)
+    assert_matches_float64(MLP.__call__, layer_by_layer, torch.randn(131, 3), randomize(MLP(3, 4)))
