@@ -16,7 +16,7 @@ GROUPS = {
     "floor": "a copy, or the matrix products alone",
 }
 NEAR_FLOOR = 1 / 1.15
-TURNS = 7
+FEWEST_TURNS, MOST_TURNS = 3, 11
 
 
 class Figure(NamedTuple):
@@ -142,9 +142,9 @@ class Race:
             per: How many times one call of an entrant does the job.
         """
         once = [device.seconds(run) for run in self.runs]
-        turn = self.plan.seconds / TURNS / len(once)
-        calls = [max(1, round(turn / seconds)) for seconds in once]
-        rounds = TURNS if sum(once) * TURNS < 3 * self.plan.seconds else 3
+        budget = self.plan.seconds
+        calls = [max(1, round(budget / MOST_TURNS / len(once) / seconds)) for seconds in once]
+        rounds = min(max(int(2 * budget / sum(once)), FEWEST_TURNS), MOST_TURNS)
         laps = [[] for _ in once[1:]]
 
         def take_turns():
@@ -154,7 +154,7 @@ class Race:
         self.benchmark.pedantic(
             self.runs[0],
             teardown=take_turns,
-            rounds=rounds if self.plan.seconds else 1,
+            rounds=rounds if budget else 1,
             iterations=calls[0],
         )
         medians = [self.benchmark.stats["median"], *map(statistics.median, laps)]

@@ -15,11 +15,13 @@ def kind(request):
     return request.param
 
 
-def whole_flow(race, job, kind, size, first, gpu_targets):
+def whole_flow(race, job, kind, size, gpu_targets):
     layers = race.plan.layers
     race.ours(JOBS[job](*jobs.table("fastflow", kind, size, layers)))
-    # A spline flow takes minutes to compile, and has no target against the compiler.
-    compile = first and (kind == "affine" or race.plan.compile == "all")
+    # Compiling takes minutes. By default it is done for the targets, and once more on a CPU.
+    first = size == (race.plan.step_size if job == "step" else race.plan.size)[0]
+    usual = "compiled" in gpu_targets and (device.CUDA or (first and job == "log_prob"))
+    compile = usual or (first and race.plan.compile == "all")
     jobs.enter_rivals(race, JOBS[job], kind, size, layers, compile=compile)
     floor.enter(race, kind, size, layers, backward=job == "step")
     ahead = 1.5 if (job, kind) == ("step", "affine") else 2
@@ -34,16 +36,14 @@ def whole_flow(race, job, kind, size, first, gpu_targets):
 
 
 @pytest.mark.parametrize("job", ["log_prob", "sample"])
-def test_flow_inference(race, plan, job, kind, size):
+def test_flow_inference(race, job, kind, size):
     fused = kind == "affine" and size.features <= 32 and size.width <= 64 and size.rows >= 256
     targets = {"peer": 10, "compiled": 3} if fused else {"peer": 1}
-    first = size == plan.size[0] or (device.CUDA and kind == "affine")
-    whole_flow(race, job, kind, size, first, targets)
+    whole_flow(race, job, kind, size, targets)
 
 
-def test_flow_step(race, plan, kind, step_size):
-    first = step_size == plan.step_size[0] and not device.CUDA  # there, `fit` meets the compiler
-    whole_flow(race, "step", kind, step_size, first, {"peer": 1})
+def test_flow_step(race, kind, step_size):
+    whole_flow(race, "step", kind, step_size, {"peer": 1})
 
 
 @pytest.mark.skipif(not device.KERNELS, reason="the flow kernel needs a GPU")
