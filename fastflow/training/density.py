@@ -20,6 +20,8 @@ FENCE = 10.0
 
 Without it, a low power of a density with heavy tails would have no finite integral.
 """
+MAX_NORM = 1000.0
+"""High, since it is the rare, steep samples between two modes that keep their weights right."""
 VALIDATION_SAMPLES = 2048
 FINAL_SAMPLES = 20_000
 
@@ -30,7 +32,7 @@ def fit_density(
     *,
     steps: int = 2000,
     batch_size: int = 256,
-    lr: float = 3e-3,
+    lr: float = 2e-3,
     anneal: bool = True,
     graph: bool = False,
     progress: bool = True,
@@ -77,7 +79,7 @@ def fit_density(
             first=(powers[0],),
             batches=((powers[done],) for done in range(steps)),
             validate=lambda: -objective.log_weights(VALIDATION_SAMPLES).mean().item(),
-            plan=Plan(steps, 100, lr, weight_decay=0.0, graph=graph, progress=progress),
+            plan=Plan(steps, 100, lr, weight_decay=0.0, max_norm=MAX_NORM, graph=graph, progress=progress),
         )
         log_weights = objective.eval().log_weights(FINAL_SAMPLES)
 

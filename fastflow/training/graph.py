@@ -50,7 +50,7 @@ class Replay:
         return loss.clone()
 
     def _run_aside(self, batch: Batch) -> Tensor:
-        """An eager step on the stream of the captures, so that libraries set themselves up there."""
+        """An eager step on the stream of the captures, where libraries must set themselves up."""
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             loss = self.step(_copy(batch))

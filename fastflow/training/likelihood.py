@@ -20,6 +20,7 @@ from fastflow.training.table import from_table
 
 INTERVAL = (25, 200)
 """A check follows each epoch, but never sooner or later than after this many steps."""
+MAX_NORM = 5.0
 PATIENCE = 4
 TOLERANCE = 1e-3
 """The least gain that counts, in nats, times the root of the number of elements in a sample."""
@@ -85,6 +86,7 @@ def fit(
             interval=min(max(source.steps, INTERVAL[0]), INTERVAL[1]),
             lr=lr,
             weight_decay=weight_decay,
+            max_norm=MAX_NORM,
             graph=is_replayable(flow) if graph is None else graph,
             progress=progress,
             patience=PATIENCE,
@@ -109,8 +111,8 @@ def _refuse_beside_loader(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(
-                f"Expected no {name}= beside a DataLoader; got one. The loader sets the batch size, "
-                "yields (x, context), and takes weights as a WeightedRandomSampler."
+                f"Expected no {name}= beside a DataLoader; got one. The loader sets the batch "
+                "size, yields (x, context), and takes weights as a WeightedRandomSampler."
             )
 
 

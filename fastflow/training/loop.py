@@ -31,6 +31,7 @@ class Plan:
     Attributes:
         steps: The most steps to take.
         interval: The steps between checks, which are the only times that the host waits.
+        max_norm: A longer gradient is shortened to this.
         patience: The checks without a gain of ``tolerance`` that make a plateau, or None.
     """
 
@@ -38,6 +39,7 @@ class Plan:
     interval: int
     lr: float
     weight_decay: float
+    max_norm: float
     graph: bool
     progress: bool
     patience: int | None = None
@@ -50,7 +52,7 @@ class Plan:
 
 @contextmanager
 def session(flow: Flow, lr: float) -> Iterator[int]:
-    """What surrounds a fit. Yields a seed that all ranks share, and leaves ``flow`` in eval mode."""
+    """What surrounds a fit. Yields a seed that all ranks share; leaves ``flow`` in eval mode."""
     if not isinstance(flow, Flow):
         raise TypeError(f"Expected a Flow, without any wrapper; got {type(flow).__name__}.")
     if not any(p.requires_grad for p in flow.parameters()):
@@ -90,7 +92,7 @@ def train(
     objective(*first)
     ranks.share_state(flow)
     graph = plan.graph and flow.anchor.is_cuda and ranks.size() == 1
-    step = Step(objective, plan.weight_decay, capturable=graph)
+    step = Step(objective, plan.weight_decay, graph, plan.max_norm)
     replay = Replay(step) if graph else None
     history = History()
     judge = _Judge(flow, validate, plan, history)
@@ -162,7 +164,7 @@ def _record(losses: list[Tensor], history: History) -> None:
             raise FloatingPointError(
                 f"Expected a finite loss and gradient; got {history.loss[-1]} at step "
                 f"{len(history.loss)}. The flow keeps its best weights, from step "
-                f"{history.best_step}. A lower lr may help, or bounds= if the density is 0 somewhere."
+                f"{history.best_step}. Try a lower lr, or bounds= if the density is 0 somewhere."
             )
 
 

@@ -14,7 +14,6 @@ from fastflow.training import ranks
 Batch = tuple[Any, ...]
 """The arguments of an objective: tensors on its device, numbers and None."""
 
-MAX_GRADIENT_NORM = 5.0
 AVERAGING = 8
 """The average of the weights reaches back over about one in this many of the steps so far."""
 
@@ -27,12 +26,12 @@ class Step:
     kernels come first in it, and only they decay.
     """
 
-    def __init__(self, objective: nn.Module, weight_decay: float, capturable: bool) -> None:
+    def __init__(self, objective: nn.Module, weight_decay: float, capturable: bool, max_norm: float = 5.0) -> None:
         trained = [(name, p) for name, p in objective.named_parameters() if p.requires_grad]
         trained.sort(key=lambda item: item[1].ndim < 2)
         self.names, self.parameters = map(list, zip(*trained, strict=True))
         self.objective = DistributedDataParallel(objective) if ranks.size() > 1 else objective
-        self.capturable = capturable
+        self.capturable, self.max_norm = capturable, max_norm
         objective.zero_grad()
 
         weights = torch.cat([p.detach().flatten() for p in self.parameters])
@@ -76,11 +75,11 @@ class Step:
             for leaf in leaves:
                 leaf.grad = None
             norm = torch.linalg.vector_norm(self.gradient)
-            self.gradient.div_((norm / MAX_GRADIENT_NORM).clamp_(min=1))
+            self.gradient.div_((norm / self.max_norm).clamp_(min=1))
             self.optimizer.step()
             self.average.lerp_(self.weights, self.blend)
             self._load(self.views)
-            return loss.add(norm, alpha=0)
+            return loss + 0 * norm
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
