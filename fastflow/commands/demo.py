@@ -102,14 +102,15 @@ def _draw(path: Path, real: Tensor, drawn: Tensor, history: History, sampler: Fl
     axes = figure.subplot_mosaic("aabbcc;dddeee")
     for key, rows, title in ("a", real, "Held-out digits"), ("b", drawn, "Samples of RealNVP"):
         tiles = torch.nn.functional.pad(rows[:36].view(6, 6, 8, 8), (1, 1, 1, 1))
-        axes[key].imshow(tiles.transpose(1, 2).reshape(60, 60), cmap="gray_r", vmin=1, vmax=17)
+        sheet = tiles.transpose(1, 2).reshape(60, 60).numpy()
+        axes[key].imshow(sheet, cmap="gray_r", vmin=1, vmax=17)
         axes[key].set(title=title, xticks=[], yticks=[])
     history.plot(axes["c"]).set_title("Fitting the digits")
 
     xs, ys = torch.linspace(*EXTENT[:2], 140), torch.linspace(*EXTENT[2:], 140)
-    density = arcs(torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)).exp()
+    density = arcs(torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)).exp().numpy()
     axes["d"].imshow(density, extent=EXTENT, origin="lower", aspect="auto", cmap="Blues")
     axes["d"].set_title("A known density")
-    axes["e"].scatter(*sampler.sample(5000).cpu().T, s=3, alpha=0.4, linewidths=0)
+    axes["e"].scatter(*sampler.sample(5000).cpu().numpy().T, s=3, alpha=0.4, linewidths=0)
     axes["e"].set(title="Samples of SplineFlow, fitted to it", xlim=EXTENT[:2], ylim=EXTENT[2:])
     figure.savefig(path, dpi=110)

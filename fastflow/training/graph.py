@@ -6,6 +6,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from fastflow import backend
 from fastflow.flows.base import StandardNormal
 from fastflow.flows.flow import Flow
 from fastflow.flows.own import is_own
@@ -19,7 +20,8 @@ def is_replayable(flow: Flow) -> bool:
     """Whether a replay is sure to do all that calling this flow would."""
     # torch's distributions check values on the host, and checkpoints read the generator there.
     checkpointed = any(getattr(module, "checkpoint", False) for module in flow.modules())
-    return is_own(flow) and type(flow.base) is StandardNormal and not checkpointed
+    hooked = any(map(backend.has_grad_hooks, flow.parameters()))
+    return is_own(flow) and type(flow.base) is StandardNormal and not (checkpointed or hooked)
 
 
 class Replay:

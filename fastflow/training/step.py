@@ -1,6 +1,6 @@
 """One training step: loss, gradient, clipping, AdamW and the average of the weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fastflow import shapes
+from fastflow import backend, shapes
 from fastflow.training import ranks
 
 Batch = tuple[Any, ...]
@@ -29,7 +29,7 @@ class Step:
     def __init__(self, objective: nn.Module, weight_decay: float, capturable: bool, max_norm: float = 5.0) -> None:
         trained = [(name, p) for name, p in objective.named_parameters() if p.requires_grad]
         trained.sort(key=lambda item: item[1].ndim < 2)
-        self.names, self.parameters = map(list, zip(*trained, strict=True))
+        self.names, self.parameters = [name for name, _ in trained], [p for _, p in trained]
         self.objective = DistributedDataParallel(objective) if ranks.size() > 1 else objective
         self.capturable, self.max_norm = capturable, max_norm
         objective.zero_grad()
@@ -93,6 +93,5 @@ class Step:
         return [part.view(p.shape) for part, p in zip(parts, self.parameters, strict=True)]
 
     @torch.no_grad()
-    def _load(self, values: Sequence[Tensor]) -> None:
-        for parameter, value in zip(self.parameters, values, strict=True):
-            parameter.copy_(value)
+    def _load(self, values: list[Tensor]) -> None:
+        backend.copy_all(self.parameters, values)

@@ -52,7 +52,7 @@ def test_context_is_standardised_and_used():
     raw = torch.cat([context * 1e5 + 1e6, torch.full_like(context, 1.7e9)], 1)
     flow = small(ff.RealNVP, 1, 2)
     fit(flow, x[:, 0], raw, epochs=30, lr=1e-2)
-    assert flow.log_prob(x, raw).mean() == pytest.approx(0.88, abs=0.2)
+    assert flow.log_prob(x, raw).mean().item() == pytest.approx(0.88, abs=0.2)
     torch.testing.assert_close(flow.transform.context_scaling.loc, raw.mean(0).float())
 
 

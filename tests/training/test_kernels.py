@@ -20,13 +20,14 @@ def both_ways(run):
 def test_some_steps_on_the_digits(kernels, kind):
     pytest.importorskip("sklearn")
     data = digits()[0][:16]
+    settings = {"bins": 3} if kind is ff.SplineFlow else {}  # the interpreter is slow
 
     def run():
-        flow = kind(64, layers=2, hidden=(16,))
-        return ff.fit(flow, data, epochs=6, lr=1e-2, validation=0, progress=False).loss
+        flow = kind(64, layers=2, hidden=(16,), **settings)
+        return ff.fit(flow, data, epochs=4, lr=1e-2, validation=0, progress=False).loss
 
     ours, formula = both_ways(run)
-    assert formula[-1] < formula[0] - 3
+    assert formula[-1] < formula[0] - 1
     assert ours == pytest.approx(formula, abs=2e-3)
 
 

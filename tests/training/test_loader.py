@@ -73,7 +73,7 @@ def test_a_conditional_fit_learns():
     flow = ff.RealNVP(1, 1, layers=2, hidden=(16,))
     loader = DataLoader(list(zip(x[:, 1:], x[:, :1], strict=True)), 32, shuffle=True)
     ff.fit(flow, loader, epochs=20, lr=1e-2, progress=False)
-    assert flow.log_prob(x[:, 1:], x[:, :1]).mean() == pytest.approx(-3.72, abs=0.15)
+    assert flow.log_prob(x[:, 1:], x[:, :1]).mean().item() == pytest.approx(-3.72, abs=0.15)
 
 
 def test_a_stream_that_runs_dry_is_refused():
