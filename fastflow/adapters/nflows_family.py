@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import add, holds
+from fastflow.adapters.arithmetic import add, holds, put
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
 from fastflow.adapters.replacement import Replacement, Unsupported
@@ -57,7 +57,7 @@ class Coupling(Replacement):
         output = self.transform_net(take(x, self.identity_features), context)
         step = self._coupling_transform_inverse if inverse else self._coupling_transform_forward
         moved, logdet = step(take(x, moved_at), output)
-        return x.index_copy(1, moved_at, moved.to(x.dtype)), logdet
+        return put(x, 1, moved_at, moved), logdet
 
     def _coupling_transform_forward(self, inputs: Tensor, transform_params: Tensor) -> Result:
         result = self._couple(inputs, transform_params, False)

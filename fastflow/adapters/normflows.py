@@ -1,9 +1,10 @@
 """The layers of normflows. Its splines are those of nflows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from normflows.flows import Merge, Split
 from normflows.flows.affine import autoregressive as affine_autoregressive
 from normflows.flows.affine import coupling as affine
 from normflows.flows.neural_spline import autoregressive, coupling
@@ -65,6 +66,40 @@ class AffineCoupling(Replacement, affine.AffineCoupling):
         return [kept, y], logdet
 
 
+class AffineCouplingBlock(Replacement, affine.AffineCouplingBlock):
+    """A split, a coupling and a merge, without the four operations that add their zeros up."""
+
+    @staticmethod
+    def describe(layer: Any) -> None:
+        return None
+
+    @staticmethod
+    def trial(layer: Any, probe: Probe, inverse: bool) -> Iterable[Tensor]:
+        step = stand_in(
+            affine.AffineCoupling(None), affine.AffineCoupling, param_map=probe.conditioner(2)
+        )
+        vars(layer).update(flows=[Split("channel"), step, Merge("channel_inv")])
+        z = probe.points(None, 2)
+        return layer.inverse(z) if inverse else layer.forward(z)
+
+    def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return _chain(self.flows, z)
+
+    def inverse(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        return _chain([flow.inverse for flow in self.flows][::-1], z)
+
+
+def _chain(steps: Iterable[Any], z: Tensor) -> tuple[Tensor, Tensor]:
+    logdets = []
+    for step in steps:
+        z, logdet = step(z)
+        if isinstance(logdet, Tensor) or logdet:
+            logdets.append(logdet)
+    if len(logdets) == 1 and getattr(logdets[0], "shape", None) == z.shape[:1]:
+        return z, logdets[0]
+    return z, sum(logdets, z.new_zeros(z.shape[0]))
+
+
 class MaskedAffineFlow(Replacement, affine.MaskedAffineFlow):
     """Two networks see the whole input, with zeros where ``b`` is 0."""
 
@@ -119,6 +154,7 @@ SPLINES: dict[type, type[Replacement]] = {
 }
 REPLACEMENTS = (
     AffineCoupling,
+    AffineCouplingBlock,
     MaskedAffineFlow,
     MaskedAffineAutoregressive,
     *subclasses(globals(), SPLINES),

@@ -12,11 +12,12 @@ from torch.distributions import constraints
 from zuko import flows, transforms
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import add
+from fastflow.adapters.arithmetic import add, put
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.replacement import Replacement, Unsupported
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
+from fastflow.functional.packing import take
 from fastflow.functional.spline import Spline
 from fastflow.functional.transform import Transform
 
@@ -102,22 +103,14 @@ def _condition(
     return _Elementwise(transform, hyper(x))
 
 
-class _Elementwise(distributions.Transform):
+class _Bijection(distributions.Transform):
+    """Both directions from one method."""
+
     domain = codomain = constraints.real_vector
     bijective = True
 
-    def __init__(self, transform: Transform | None, output: Tensor) -> None:
-        super().__init__()
-        self.transform, self.output = transform, output
-
     def call_and_ladj(self, x: Tensor, inverse: bool = False) -> tuple[Tensor, Tensor]:
-        if self.transform is None:
-            return add(x, self.output, inverse, batch_ndim=-1)
-        raw = self.output.unflatten(-1, (-1, self.transform.count))
-        if raw.shape[:-1] != x.shape:
-            x = x.expand(torch.broadcast_shapes(x.shape, raw.shape[:-1]))
-            raw = raw.expand(*x.shape, -1)
-        return couple(self.transform, x, raw.movedim(-1, 0), None, inverse)
+        raise NotImplementedError
 
     def _call(self, x: Tensor) -> Tensor:
         return self.call_and_ladj(x)[0]
@@ -125,18 +118,48 @@ class _Elementwise(distributions.Transform):
     def _inverse(self, y: Tensor) -> Tensor:
         return self.call_and_ladj(y, inverse=True)[0]
 
+
+class _Elementwise(_Bijection):
+    def __init__(self, transform: Transform | None, output: Tensor) -> None:
+        super().__init__()
+        self.transform, self.output = transform, output
+
+    def call_and_ladj(self, x: Tensor, inverse: bool = False) -> tuple[Tensor, Tensor]:
+        if self.transform is None:
+            return add(x, self.output, inverse, batch_ndim=-1)
+        raw = torch.unflatten(self.output, -1, (-1, self.transform.count))
+        if raw.shape[:-1] != x.shape:
+            x = x.expand(torch.broadcast_shapes(x.shape, raw.shape[:-1]))
+            raw = raw.expand(*x.shape, -1)
+        return couple(self.transform, x, raw.movedim(-1, 0), None, inverse)
+
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return self.call_and_ladj(x)[1]
 
 
-class _Coupling(transforms.CouplingTransform):
+class _Coupling(_Bijection, transforms.CouplingTransform):
     """Finds the mask's indices by sorting, since ``nonzero`` makes the host wait for a GPU."""
 
     def __init__(self, meta: Callable[[Tensor], Any], mask: Tensor, kept: int) -> None:
         distributions.Transform.__init__(self)
         self.meta = meta
         order = mask.byte().argsort(descending=True, stable=True)
-        self.idx_a, self.idx_b = order[:kept], order[kept:]
+        self.idx_a, self.idx_b = order.split_with_sizes([kept, len(mask) - kept])
+
+    def split(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        batch = x.shape[:-1]
+        if len(batch) == 1:
+            return take(x, self.idx_a), take(x, self.idx_b)
+        return x.gather(-1, self.idx_a.expand(*batch, -1)), x.gather(
+            -1, self.idx_b.expand(*batch, -1)
+        )
+
+    def call_and_ladj(self, x: Tensor, inverse: bool = False) -> tuple[Tensor, Tensor]:
+        kept, moved = self.split(x)
+        y, logdet = self.meta(kept).call_and_ladj(moved, inverse)
+        if y.shape != moved.shape:  # The context has more batch dimensions.
+            return self.merge(kept, y, x.shape), logdet
+        return put(x, x.ndim - 1, self.idx_b, y), logdet
 
 
 REPLACEMENTS = (GeneralCouplingTransform, MaskedAutoregressiveTransform)

@@ -71,7 +71,7 @@ def test_no_library_is_imported():
         (lambda: build("normflows-spline", tails="circular"), "'circular' tails"),
         (lambda: build("normflows-spline", tails=["linear"] * 3), "per-feature tails"),
         (lambda: build("normflows-spline", tail_bound=torch.ones(3)), "tensor for tail_bound"),
-        (lambda: build("normflows-affine", scale_map="tanh"), "scale_map 'tanh'"),
+        (lambda: build("normflows-affine", scale_map="tanh").flow.flows[1], "scale_map 'tanh'"),
         (lambda: build("normflows-masked", mask=(1, 0.5, 0)), "other than 0 and 1"),
         (lambda: models.zuko("NCSF"), "CircularRQSTransform"),
         (lambda: models.zuko("BPF"), "is not covered"),
