@@ -1,7 +1,12 @@
 """Small steps that the layers of several libraries share."""
 
+import torch
 from torch import Tensor
 
+from fastflow import backend
+from fastflow.functional.affine import Affine
+from fastflow.functional.packing import chunked, interleaved
+from fastflow.functional.transform import Parameters
 from fastflow.shapes import wide
 
 
@@ -12,6 +17,21 @@ def holds(output: Tensor, count: int, x: Tensor) -> bool:
     """
     shape = x.shape
     return len(shape) > 1 and output.shape == (shape[0], count * shape[1], *shape[2:])
+
+
+def raw_and_shift(affine: Affine, output: Tensor, by_pairs: bool = False) -> Parameters:
+    """A conditioner's output as `couple` takes it best: chunked, or interleaved ``by_pairs``.
+
+    A kernel writes the gradient of one packed view in place. The formula is quicker with two
+    views from one operation, whose backward pass is one copy.
+    """
+    if backend.takes_kernels(output):
+        return interleaved(output, 2) if by_pairs else chunked(output, 2)
+    if by_pairs:
+        parts = torch.unflatten(output, 1, (output.shape[1] // 2, 2)).unbind(2)
+    else:
+        parts = output.chunk(2, 1)
+    return parts[::-1] if affine.shift_first else parts
 
 
 def put(x: Tensor, dim: int, index: Tensor, part: Tensor) -> Tensor:

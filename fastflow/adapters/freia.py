@@ -11,13 +11,12 @@ from FrEIA.modules import coupling_layers
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import holds
+from fastflow.adapters.arithmetic import holds, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
 from fastflow.adapters.replacement import Replacement, Unsupported, stand_in
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
-from fastflow.functional.packing import chunked
 from fastflow.functional.transform import Parameters
 
 Result = tuple[Tensor, Tensor]
@@ -64,13 +63,13 @@ class GLOWCouplingBlock(TwoCouplings, modules.GLOWCouplingBlock):
     def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
         output = self.subnet2(u2)
         if x1.ndim == self.ndims + 1 and holds(output, 2, x1):
-            return self._couple(x1, chunked(output, 2), rev)
+            return self._couple(x1, raw_and_shift(self._plan, output), rev)
         return stand_in(self, self.original, subnet2=lambda _: output)._coupling1(x1, u2, rev)
 
     def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
         output = self.subnet1(u1)
         if x2.ndim == self.ndims + 1 and holds(output, 2, x2):
-            return self._couple(x2, chunked(output, 2), rev)
+            return self._couple(x2, raw_and_shift(self._plan, output), rev)
         return stand_in(self, self.original, subnet1=lambda _: output)._coupling2(x2, u1, rev)
 
 
@@ -121,7 +120,7 @@ class AllInOneBlock(Replacement, modules.AllInOneBlock):
     def _affine(self, x: Tensor, a: Tensor, rev: bool = False) -> Result:
         if x.ndim != self.input_rank + 2 or not holds(a, 2, x):
             return self.original._affine(self, x, a, rev)
-        return couple(self._plan, x, chunked(a, 2), None, bool(rev), x.ndim - 1)
+        return couple(self._plan, x, raw_and_shift(self._plan, a), None, bool(rev), x.ndim - 1)
 
 
 def _clamp(layer: Any) -> float:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import add, holds, put
+from fastflow.adapters.arithmetic import add, holds, put, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
 from fastflow.adapters.replacement import Replacement, Unsupported
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
-from fastflow.functional.packing import chunked, interleaved, take
+from fastflow.functional.packing import interleaved, take
 from fastflow.functional.spline import MAX_BINS, Spline
 
 Result = tuple[Tensor, Tensor]
@@ -80,7 +80,7 @@ class AffineCoupling(Coupling):
         return Affine(_scale_map(layer, SIGMOID), shift_first=True)
 
     def _couple(self, x: Tensor, output: Tensor, inverse: bool) -> Result | None:
-        return _affine(self, x, chunked(output, 2), inverse) if holds(output, 2, x) else None
+        return _affine(self, x, output, inverse, by_pairs=False)
 
 
 class AdditiveCoupling(Coupling):
@@ -138,9 +138,7 @@ class AffineAutoregressive(Autoregressive):
         return Affine(_scale_map(layer, scales.LogSoftplus(floor=float(layer._epsilon))))
 
     def _couple(self, x: Tensor, output: Tensor, inverse: bool) -> Result | None:
-        if x.ndim != 2 or not holds(output, 2, x):
-            return None
-        return _affine(self, x, interleaved(output, 2), inverse)
+        return _affine(self, x, output, inverse, by_pairs=True) if x.ndim == 2 else None
 
 
 class SplineAutoregressive(Autoregressive):
@@ -210,13 +208,15 @@ def _scale_map(layer: Any, built_in: scales.ScaleMap) -> scales.ScaleMap | None:
     return recognise(lambda raw: activation(raw).log(), maps)
 
 
-def _affine(layer: Any, x: Tensor, packed: Tensor, inverse: bool) -> Result:
+def _affine(layer: Any, x: Tensor, output: Tensor, inverse: bool, by_pairs: bool) -> Result | None:
+    if not holds(output, 2, x):
+        return None
     affine = layer._plan
+    parameters = raw_and_shift(affine, output, by_pairs)
     if affine.scale_map is None:
-        raw, shift = affine.parts(packed)
-        parts = layer.scale_activation(raw).log().expand_as(x), shift
-        return couple(affine, x, parts, None, inverse, x.ndim - 1)
-    return couple(affine, x, packed, None, inverse, x.ndim - 1)
+        raw, shift = affine.unpack(parameters)
+        parameters = layer.scale_activation(raw).log().expand_as(x), shift
+    return couple(affine, x, parameters, None, inverse, x.ndim - 1)
 
 
 def _describe_spline(layer: Any, bins: int, width: int) -> Spline:

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from fastflow import scales
 from fastflow.adapters import nflows_family as family
-from fastflow.adapters.arithmetic import add, holds
+from fastflow.adapters.arithmetic import add, holds, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.replacement import Replacement, Unsupported, stand_in, subclasses
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
-from fastflow.functional.packing import interleaved
 
 SCALE_MAPS = {
     "exp": None,
@@ -59,7 +58,8 @@ class AffineCoupling(Replacement, affine.AffineCoupling):
         if self._plan is None:
             y, logdet = add(x, output, inverse)
         elif holds(output, 2, x):
-            y, logdet = couple(self._plan, x, interleaved(output, 2), None, inverse, x.ndim - 1)
+            parameters = raw_and_shift(self._plan, output, by_pairs=True)
+            y, logdet = couple(self._plan, x, parameters, None, inverse, x.ndim - 1)
         else:
             theirs = stand_in(self, self.original, param_map=lambda _: output)
             return theirs.inverse(z) if inverse else theirs.forward(z)

@@ -105,7 +105,7 @@ def test_a_spline_without_tails_keeps_its_domain(name, inverse):
     x[0], x[1] = 0, 1
     agree_on(model, lambda: model(x, context, inverse))
     x[2, 0] = 1.001
-    with pytest.raises(Exception, match="^$") as error:
+    with pytest.raises(Exception, match=r"^$") as error:
         model(x, context, inverse)
     assert error.typename == "InputOutsideDomain"
 
