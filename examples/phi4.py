@@ -9,7 +9,7 @@ import math
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 
 import fastflow as ff
 
@@ -25,6 +25,30 @@ def log_density(phi: Tensor) -> Tensor:
     for mu in -2, -1:
         action = action + phi * (2 * phi - phi.roll(-1, mu) - phi.roll(1, mu))
     return -action.sum((-3, -2, -1))
+
+
+class FreeField(nn.Module):
+    """A layer of our own: it turns white noise into a free field with a learned mass.
+
+    That supplies the long waves, which 3 × 3 convolutions are slow to learn.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        along_one = 2 - 2 * torch.cos(2 * math.pi * torch.fft.fftfreq(SHAPE[-1]))
+        self.register_buffer("laplacian", along_one[:, None] + along_one)
+        self.log_mass_squared = nn.Parameter(torch.zeros(()))
+
+    def forward(self, u: Tensor, context: None = None) -> tuple[Tensor, Tensor]:
+        return self.filter(u, power=-0.5)
+
+    def inverse(self, phi: Tensor, context: None = None) -> tuple[Tensor, Tensor]:
+        return self.filter(phi, power=0.5)
+
+    def filter(self, field: Tensor, power: float) -> tuple[Tensor, Tensor]:
+        gain = (self.laplacian + self.log_mass_squared.exp()) ** power
+        logdet = gain.log().sum().expand(field.shape[:-3])
+        return torch.fft.ifft2(gain * torch.fft.fft2(field)).real, logdet
 
 
 def observables(phi: Tensor) -> dict[str, np.ndarray]:
@@ -58,15 +82,20 @@ def plot(path: str, chain: Tensor, proposals: Tensor) -> None:
     figure.savefig(path, dpi=120)
 
 
-def main(path: str, steps: int = 3000) -> dict[str, tuple[float, float]]:
+def main(path: str, steps: int = 1000) -> dict[str, tuple[float, float]]:
     torch.manual_seed(0)
     even = ff.masks.checkerboard(SHAPE)
-    layers = [ff.AffineCoupling(keep, hidden=(8, 8), periodic=True) for keep in [even, ~even] * 8]
-    flow = ff.Flow(ff.Chain(*layers), SHAPE).to("cuda" if torch.cuda.is_available() else "cpu")
+    nets = {"hidden": (8, 8), "periodic": True}
+    transform = ff.Chain(
+        FreeField(),
+        *[ff.AffineCoupling(keep, **nets) for keep in (even, ~even, even, ~even)],
+        *[ff.SplineCoupling(keep, **nets, bins=6, bound=2.0) for keep in (even, ~even)],
+    )
+    flow = ff.Flow(transform, SHAPE).to("cuda" if torch.cuda.is_available() else "cpu")
     # The target has a single mode, so there is nothing to anneal for.
-    history = ff.fit_density(flow, log_density, steps=steps, batch_size=64, anneal=False)
+    history = ff.fit_density(flow, log_density, steps=steps, batch_size=64, lr=1e-2, anneal=False)
 
-    chain, acceptance = ff.metropolis(flow, log_density, max(100 * steps, 2000))
+    chain, acceptance = ff.metropolis(flow, log_density, max(400 * steps, 2000))
     print(f"effective samples {history.ess:.0%}, acceptance {acceptance:.0%}")
     results = {}
     for name, series in observables(chain).items():
@@ -81,5 +110,5 @@ def main(path: str, steps: int = 3000) -> dict[str, tuple[float, float]]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("path", nargs="?", default="phi4.png", help="where to save the plot")
-    parser.add_argument("--steps", type=int, default=3000, help="training steps; samples / 100")
+    parser.add_argument("--steps", type=int, default=1000, help="steps; 400 samples for each")
     main(**vars(parser.parse_args()))
