@@ -182,9 +182,12 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
-def relu_backward(grad: Tensor, output: Tensor) -> Tensor:
-    """The gradient of a ReLU's input. It overwrites ``grad`` unless a derivative needs that."""
-    backward = torch.ops.aten.threshold_backward
-    if grad.requires_grad or output.requires_grad or not is_plain(grad):
-        return backward.default(grad, output, 0)
-    return backward.grad_input(grad, output, 0, grad_input=grad)
+def where_positive(gate: Tensor, x: Tensor, overwrite: bool = False) -> Tensor:
+    """``torch.where(gate <= 0, 0, x)``, but vectorised on a CPU: it is a ReLU's backward pass.
+
+    With ``overwrite``, the result takes the memory of ``x`` unless a derivative needs that.
+    """
+    select = torch.ops.aten.threshold_backward
+    if overwrite and not (x.requires_grad or gate.requires_grad) and is_plain(x):
+        return select.grad_input(x, gate, 0, grad_input=x)
+    return select.default(x, gate, 0)

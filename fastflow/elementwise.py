@@ -23,12 +23,19 @@ def scalar(value: float, like: Tensor) -> Tensor | float:
     return _float32(value) if _is_eager_float32(like) else value
 
 
+def zero_under(mask: Tensor, x: Tensor) -> Tensor:
+    """``x`` with zeros where ``mask`` is True, even in place of NaN."""
+    if _is_eager_float32(x) and x.numel() >= max(LARGE, 2 * mask.numel()):
+        return backend.where_positive(mask.logical_not().float(), x)
+    return torch.where(mask, scalar(0, x), x)
+
+
 def tanh(x: Tensor, gain: float, height: float) -> Tensor:
     """height · tanh(gain · x). A sigmoid is quicker, but its error near 0 grows with the height."""
     if not _is_eager_float32(x):
         return torch.tanh(x * gain) * height
     if x.numel() < LARGE or height > 4:
-        return (x * _float32(gain)).tanh_() * _float32(height)
+        return (x if gain == 1 else x * _float32(gain)).tanh() * _float32(height)
     return _float32(-height).add((x * _float32(2 * gain)).sigmoid_(), alpha=2 * height)
 
 
@@ -51,7 +58,9 @@ def logsigmoid(x: Tensor) -> Tensor:
 
 def softsign(x: Tensor, bound: float) -> Tensor:
     """x / (1 + |x| / bound)."""
-    return x / x.abs().mul_(scalar(1 / bound, x)).add_(scalar(1.0, x))
+    if _is_eager_float32(x):
+        return x / _float32(1.0).add(x.abs(), alpha=1 / bound)
+    return x / (x.abs() / bound + 1)
 
 
 def cumulative_softmax(x: Tensor) -> Tensor:

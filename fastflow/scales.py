@@ -7,7 +7,6 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fastflow.elementwise import logsigmoid, scalar, softplus, softsign, tanh
@@ -51,7 +50,9 @@ class Atan(_Bounded):
 
     def __call__(self, raw: Tensor) -> Tensor:
         height = 2 * self.bound / math.pi
-        return torch.atan(raw * scalar(self.slope / height, raw)) * scalar(height, raw)
+        if not math.isclose(self.slope, height, rel_tol=1e-15):
+            raw = raw * scalar(self.slope / height, raw)
+        return raw.atan() * scalar(height, raw)
 
 
 class Softsign(_Bounded):

@@ -21,6 +21,14 @@ def points(request):
     )
 
 
+def test_zero_under_removes_junk_from_values_and_gradients(points):
+    mask = torch.tensor([[True], [False], [True]])
+    x = torch.stack([points * torch.nan, points, points * torch.inf]).requires_grad_()
+    y = elementwise.zero_under(mask, x)
+    (grad,) = torch.autograd.grad(y, x, x)
+    assert torch.equal(y, grad) and torch.equal(y, ~mask * points)
+
+
 def test_softplus_keeps_its_relative_precision(points):
     got = with_derivatives(elementwise.softplus, points)
     expected = with_derivatives(F.softplus, points.double())

@@ -76,7 +76,8 @@ class Spline(Transform):
         point = torch.where(inside, x, nearest)  # clamp's own gradient may be 0 on a bound
         left = (knots[int(inverse), 1:-1] <= nearest).sum(0, dtype=torch.uint8)
         ends = left + fixed.pair
-        x0, x1, y0, y1 = knots.gather(1, ends.expand(2, *ends.shape)).flatten(0, 1).unbind()
+        xs, ys = knots.gather(1, ends.expand(2, *ends.shape)).unbind()
+        (x0, x1), (y0, y1) = xs.unbind(), ys.unbind()
         width, height = x1 - x0, y1 - y0
         # The slopes at the bin's ends, as multiples of its mean slope.
         d0, d1 = (self._slopes(slopes, ends, fixed) * (width / height)).unbind()

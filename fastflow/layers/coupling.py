@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from fastflow import backend, nets, scales, shapes
 from fastflow.functional.affine import Affine
-from fastflow.functional.coupling import couple
-from fastflow.functional.packing import Index, chunked, merge, split
+from fastflow.functional.outputs import couple_elements, couple_events
+from fastflow.functional.packing import Index, merge, split
 from fastflow.functional.spline import Spline
 from fastflow.functional.transform import Transform
 
@@ -161,7 +161,7 @@ def run_couplings(
         if x.ndim > 2 and x.stride(1) == 1:  # `where` follows its mask's memory format
             keep = keep.movedim(0, -1).contiguous().movedim(-1, 0)
         output = first._condition(torch.where(keep, x, 0), x, context)
-        y, logdet = _couple_events(first.transform, x, output, inverse, keep)
+        y, logdet = couple_events(first.transform, x, output, inverse, keep)
     else:
         y, logdet = _run_packed(layers, x, context, inverse)
     return shapes.from_rows(y, batch), shapes.from_rows(logdet, batch)
@@ -173,7 +173,7 @@ def _run_packed(
     moved_at, kept_at = layers[0]._positions()  # each layer starts by swapping the two
     kept, moved = split(x, kept_at, moved_at)
     by_element = x.ndim == 2 and x.is_cpu and not backend.takes_kernels(x)
-    update = _couple_elements if by_element else _couple_events
+    update = couple_elements if by_element else couple_events
     logdets: list[Tensor] = []  # of either part
     for i, layer in enumerate(layers):
         kept, moved, kept_at, moved_at = moved, kept, moved_at, kept_at
@@ -182,27 +182,6 @@ def _run_packed(
         logdets.append(step if i < 2 else logdets.pop(0) + step)
     logdet = torch.cat(logdets, 1).sum(1) if by_element else functools.reduce(torch.add, logdets)
     return merge(kept, moved, kept_at, moved_at, x), logdet
-
-
-def _couple_events(
-    transform: Transform, x: Tensor, output: Tensor, inverse: bool, keep: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Transform ``x`` by a conditioner's output, with a logdet for each row."""
-    return couple(transform, x, chunked(output, transform.count), keep, inverse, x.ndim - 1)
-
-
-def _couple_elements(
-    transform: Transform, x: Tensor, output: Tensor, inverse: bool
-) -> tuple[Tensor, Tensor]:
-    """The same for features on a CPU, where it is quicker to leave the logdet's sum for later."""
-    if output.is_contiguous():
-        return couple(transform, x, transform.chunks(output), None, inverse, 0)
-    # The rows are probably innermost, and the formula is quickest in the order of the memory.
-    # Flattening brings x, and the gradients too, into that order.
-    rows, size = x.shape
-    packed = output.T.reshape(transform.count, size * rows)
-    y, log_slope = couple(transform, x.T.flatten(), packed, None, inverse, 0)
-    return y.view(size, rows).T, log_slope.view(size, rows).T
 
 
 def _as_mask(keep: Tensor | ArrayLike) -> Tensor:

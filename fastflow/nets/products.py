@@ -14,9 +14,11 @@ from torch import Tensor
 
 from fastflow import backend
 
-BLOCK_ROWS = 2**12
-# The multiplications in the largest product from which oneDNN pays for its slower start.
-MIN_WORK = 2**22
+BLOCK_ROWS = 2**13
+# oneDNN is slower to start. It pays from this size of the largest weight, and from this many
+# multiplications in the product with it.
+MIN_WEIGHT = 2**12
+MIN_WORK = 3 * 2**22
 MIN_WORK_WITH_GRAD = 2**24
 
 Linear = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -27,8 +29,9 @@ def relu_network(x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     if not (x.is_cpu and x.ndim == 2 and backend.is_plain(x)):
         return _run(x, parameters, F.linear)
     recorded, rows = torch.is_grad_enabled(), x.shape[0]
-    work = rows * max(map(Tensor.numel, parameters))
-    if work < (MIN_WORK_WITH_GRAD if recorded else MIN_WORK) or not _takes_onednn(x, *parameters):
+    largest = max(map(Tensor.numel, parameters))
+    least = MIN_WORK_WITH_GRAD if recorded else MIN_WORK
+    if largest < MIN_WEIGHT or rows * largest < least or not _takes_onednn(x, *parameters):
         return (_run if recorded else _run_in_blocks)(x, parameters, F.linear)
 
     # oneDNN generates code for each new shape. Rounding up to five binary digits leaves few.
@@ -97,7 +100,8 @@ class _Network(torch.autograd.Function):
                 if needed[i + 1]:
                     grads[i + 1] = _add(grads[i + 1], grad.sum(1))
                 if i:
-                    grad = backend.relu_backward(_product(parameters[i].T, grad.T), h)
+                    grad = _product(parameters[i].T, grad.T)
+                    grad = backend.where_positive(h, grad, overwrite=True)
             if needs_x:
                 grads_x.append(_product(parameters[0].T, grad.T))
         return _join(grads_x, 1).T if needs_x else None, *grads

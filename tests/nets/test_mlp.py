@@ -24,8 +24,9 @@ def onednn(monkeypatch):
 
     monkeypatch.setattr(backend, "onednn_linear", spy)
     monkeypatch.setattr(backend, "prefers_onednn", lambda: True)
-    for name, value in {"MIN_WORK": 1, "MIN_WORK_WITH_GRAD": 1, "BLOCK_ROWS": 32}.items():
-        monkeypatch.setattr(products, name, value)
+    monkeypatch.setattr(products, "BLOCK_ROWS", 32)
+    for name in "MIN_WEIGHT", "MIN_WORK", "MIN_WORK_WITH_GRAD":
+        monkeypatch.setattr(products, name, 1)
     return shapes
 
 
