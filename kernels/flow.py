@@ -71,7 +71,7 @@ def _couplings(
     """From the first layer's slots to the last one's, with the logdet."""
     kept, moved = _unzip(x)
     logdet = tl.zeros([x.shape[0]], tl.float32)
-    # Addresses hoisted out of this loop would take a quarter of the registers.
+    # Addresses hoisted out of this loop would crowd the registers.
     for layer in tl.range(len(Orders), num_stages=1, disable_licm=True):
         if _pick(_whole(NET.regroups), layer):
             old, new = _features(Orders, layer - 1, NET), _features(Orders, layer, NET)
@@ -125,19 +125,25 @@ def _product(h, Rows, real, inputs, TF32: tl.constexpr):
     column = tl.arange(0, h.shape[1])[:, None]
     weight = tl.load(Rows[None, :] + column, real[None, :] & (column < inputs), 0.0)
 
-    # tf32x3, written out: Triton's own adds tests for inf and NaN that cost a fifth of the kernel.
-    big_h, big_weight = _round_to_tf32(h), _round_to_tf32(weight)
+    # tf32x3, written out: Triton's own also tests each element for inf and NaN, and spills.
+    h_head, h_tail = _split(h)
+    weight_head, weight_tail = _split(weight)
     total = None
     if not TF32:
-        total = tl.dot(h - big_h, big_weight, input_precision="tf32")
-        total = tl.dot(big_h, weight - big_weight, total, input_precision="tf32")
-    return tl.dot(big_h, big_weight, total, input_precision="tf32")
+        total = tl.dot(h_tail, weight_head, input_precision="tf32")
+        total = tl.dot(h_head, weight_tail, total, input_precision="tf32")
+    return tl.dot(h_head, weight_head, total, input_precision="tf32") * 2.0**26
 
 
 @triton.jit
-def _round_to_tf32(x):
-    """The leading 11 bits, rounded by a sum that has no room for the other 13."""
-    return x + x * 8192 - x * 8192
+def _split(x):
+    """x / 2¹³ as its leading 11 bits, which tf32 holds, and the rest.
+
+    A sum with x has no room for the other 13 bits. Scaling down, rather than up, cannot overflow.
+    """
+    scaled = x * 2.0**-13
+    head = x + scaled - x
+    return head, scaled - head
 
 
 # A tensor core returns columns 2i and 2i + 1 of every eight to the thread that has to supply

@@ -14,7 +14,6 @@ from torch.nn.utils import parametrize, prune
 import fastflow as ff
 from fastflow.flows import fused
 from fastflow.layers.standardize import Standardize
-from fastflow.training.likelihood import fit
 from tests.helpers import randomize
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -208,19 +207,28 @@ def test_bad_rows_spoil_only_themselves(tf32, launched):
     assert len(launched) == 2
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+@torch.no_grad()
+def test_far_points_have_no_density(launched):
+    assert small().log_prob(torch.full((2, 3), 1e35)).isneginf().all()
+    assert launched
+
+
 @pytest.fixture
 def tensor_cores(monkeypatch, kernels):
-    """Make the interpreter's products drop the 13 bits of each operand that a GPU's drop."""
+    """Make the interpreter multiply as a GPU does: it truncates operands, and sums of eight."""
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    dot = InterpreterBuilder.create_dot
+    def truncate(values, bits):
+        return (values.astype(np.float64).view(np.int64) & -(2 ** (53 - bits))).view(np.float64)
 
-    def cut(handle):
-        return TensorHandle((handle.data.view(np.int32) & -(2**13)).view(np.float32), handle.dtype)
+    def dot(self, a, b, start, *precision):
+        a, b, total = truncate(a.data, 11), truncate(b.data, 11), start.data
+        for k in range(0, len(b), 8):
+            total = truncate(total + a[:, k : k + 8] @ b[k : k + 8], 24)
+        return TensorHandle(total.astype(np.float32), start.dtype)
 
-    monkeypatch.setattr(
-        InterpreterBuilder, "create_dot", lambda self, a, b, *rest: dot(self, cut(a), cut(b), *rest)
-    )
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.fixture
@@ -235,7 +243,7 @@ def test_trained_flow_is_as_accurate_as_float32(launched, tensor_cores, precisio
     data = 100 + 3 * (noise.cumsum(1).sin() + 0.3 * noise * context[:, :1]) + context[:, 1:]
     flow = ff.RealNVP(5, 2)
     with ff.use_backend("torch"):
-        fit(flow, data, context, epochs=15, batch_size=128, progress=False)
+        ff.fit(flow, data, context, epochs=15, batch_size=128, progress=False)
     x, context = data[:128], context[:128]
 
     @torch.no_grad()
