@@ -119,6 +119,18 @@ def _mlp(kept, count, context, Weights, Biases, layer, NET: tl.constexpr, TF32: 
 @triton.jit
 def _product(h, Rows, real, inputs, TF32: tl.constexpr):
     """The products of ``h`` with each real row of ``inputs`` weights."""
+    # Before sm_90, weights reach the tensor cores through registers, and 64 × 64 would spill.
+    if h.shape[1] == 64 and not tl.target_info.cuda_capability_geq(9):
+        left, right = h.reshape(h.shape[0], 2, 32).permute(0, 2, 1).split()
+        total = _dot(left, Rows, real, inputs, TF32)
+        total += _dot(right, Rows + 32, real, inputs - 32, TF32)
+    else:
+        total = _dot(h, Rows, real, inputs, TF32)
+    return total
+
+
+@triton.jit
+def _dot(h, Rows, real, inputs, TF32: tl.constexpr):
     if h.shape[1] < SHORTEST_DOT:  # pad with copies, which meet zeros
         copies = tl.broadcast_to(h[:, None, :], h.shape[0], SHORTEST_DOT // h.shape[1], h.shape[1])
         h = copies.reshape(h.shape[0], SHORTEST_DOT)

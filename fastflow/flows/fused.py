@@ -25,11 +25,11 @@ def suits(net: Any, device: torch.device) -> bool:
     """The rule for taking the kernel, given a flow's `kernels.flow_launch.Net`.
 
     It rests on what the compiler reports: these sizes stay in registers and shared memory, and
-    these many pointers fit in a launch's 4 KB of arguments.
+    this many pointers fit in a launch's 4 KB of arguments.
     """
     return (
         _has_tf32(device)
-        and max(2 * net.half, net.context, *net.hidden) <= 64
+        and max((2 * net.half + net.context, *net.hidden)) <= 64
         and len(net.kept) * (2 * len(net.hidden) + 3) <= 480
     )
 

@@ -103,7 +103,8 @@ def check(flow, launched, rows=5):
         (16, 17, 1, (32,)),
         (32, 0, 8, (64, 64)),
         (5, 2, 2, ()),
-        (63, 64, 3, (64,)),
+        (7, 56, 2, (40,)),
+        (63, 0, 3, (64,)),
         (64, 0, 3, (64, 64)),
     ],
 )
@@ -411,7 +412,8 @@ def test_an_unchanged_flow_is_described_once(monkeypatch):
         lambda: small(65),
         lambda: small(100_003, hidden=(2,)),
         lambda: small(hidden=(65,)),
-        lambda: small(context=65),
+        lambda: small(context=57),
+        lambda: small(33, 1),
         lambda: small(layers=161, hidden=()),
         lambda: small().double(),
         lambda: small().bfloat16(),
@@ -471,8 +473,9 @@ def test_copies_and_saved_states_know_nothing_of_the_kernel(launched):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("features", [1, 2, 3, 8, 16, 31, 32, 64])
-@pytest.mark.parametrize("context", [0, 5])
+@pytest.mark.parametrize(
+    ("features", "context"), [(1, 5), (2, 0), (3, 50), (16, 0), (31, 5), (32, 32), (64, 0)]
+)
 def test_later_launches_match_the_first(features, context, launched):
     flow = perturb(ff.RealNVP(features, context), 0.1)
     for rows in 1, 100_003, 256:

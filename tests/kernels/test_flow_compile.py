@@ -48,7 +48,7 @@ def test_fits(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", SHARED_KB)
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize(
     ("call", "sizes"),
     [
@@ -56,13 +56,18 @@ def test_fits(target):
         (sample, {"features": 1, "context": 1, "hidden": ()}),
         (sample, {"features": 2}),
         (log_prob, {"features": 3, "context": 5, "hidden": (50, 50, 50, 50), "shuffled": True}),
-        (sample, {"features": 63, "context": 63, "shuffled": True}),
-        (log_prob, {"features": 64, "context": 64}),
         (log_prob, {"features": 16, "layers": 68, "shuffled": True}),
     ],
 )
 def test_fits_at_the_edges_of_the_rule(target, call, sizes):
     check_resources(target, call, sizes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", SHARED_KB)
+@pytest.mark.parametrize(("features", "context"), [(63, 0), (31, 31), (15, 47)])
+def test_fits_at_the_largest(target, features, context):
+    check_resources(target, sample, {"features": features, "context": context, "shuffled": True})
 
 
 def test_activations_stay_with_their_threads():
