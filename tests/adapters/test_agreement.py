@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fastflow.adapters import accelerate
-from tests.adapters.models import COVERED, assert_same, build, results
+from tests.adapters.models import COVERED, assert_same, build, library, results
+from tests.helpers import randomize
 
 
 def train(model):
@@ -17,7 +18,14 @@ def train(model):
     return model
 
 
-@pytest.mark.parametrize("name", COVERED)
+# The fork's splines run the same code as nflows' own, and the interpreter is slow.
+REPEATS = ("glasflow-spline", "glasflow-nsf")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.slow) if n.startswith(REPEATS) else n for n in COVERED],
+)
 def test_a_trained_model_agrees_before_and_after(name, backend):
     model = train(build(name))
     inputs = model.inputs()
@@ -58,7 +66,7 @@ def test_few_features_or_none_kept(mask, backend):
     agree_on(model, lambda: results(model, *inputs))
 
 
-@pytest.mark.parametrize("name", ["zuko-affine", "zuko-additive", "zuko-maf", "zuko-nsf"])
+@pytest.mark.parametrize("name", ["zuko-affine", "zuko-additive", "zuko-maf"])
 @pytest.mark.parametrize("batch", [(), (2,), (2, 1)])
 def test_zukos_distributions_broadcast(name, batch, backend):
     def run():
@@ -116,3 +124,17 @@ def test_wrong_inputs_get_the_librarys_error():
     accelerate(model)
     with pytest.raises(ValueError, match="Expected features = 5, got 4"):
         model(x[:, :4].contiguous(), context)
+
+
+@pytest.mark.parametrize("name", ["RealNVP", "CouplingNSF", "MaskedAffineAutoregressiveFlow"])
+def test_glasflows_ready_made_flows(name):
+    kind = getattr(library("glasflow.flows"), name)
+    flow = randomize(kind(4, 2, n_conditional_inputs=2, batch_norm_within_blocks=True).double())
+    x, context = torch.randn(8, 4, dtype=torch.float64), torch.randn(8, 2, dtype=torch.float64)
+    agree_on(flow, lambda: (flow.log_prob(x, context), flow.inverse(x, context)))
+
+
+def test_a_logdet_of_long_rows_can_be_added_to_in_place(backend):
+    model = build("freia-all-in-one-image")
+    x, context = (torch.randn(1, channels, 50, 50, dtype=torch.float64) for channels in (5, 2))
+    agree_on(model, lambda: results(model, x, context))

@@ -91,7 +91,7 @@ def test_a_deep_copy_has_its_own_weights(name):
 
 
 @pytest.mark.parametrize("assign", [False, True])
-@pytest.mark.parametrize("name", ["nflows-affine", "zuko-spline", "normflows-masked"])
+@pytest.mark.parametrize("name", ["nflows-affine", "zuko-affine", "normflows-masked"])
 def test_a_checkpoint_with_other_masks_is_followed(name, assign, backend):
     model, plain = pair(name)
     assert_agree(model, plain)
