@@ -20,7 +20,8 @@ def whole_flow(race, job, kind, size, gpu_targets):
     race.ours(JOBS[job](*jobs.table("fastflow", kind, size, layers)))
     # Compiling takes minutes. By default it is done for the targets, and once more on a CPU.
     first = size == (race.plan.step_size if job == "step" else race.plan.size)[0]
-    usual = "compiled" in gpu_targets and (device.CUDA or (first and job == "log_prob"))
+    showcase = first and (kind, job) == ("affine", "log_prob")
+    usual = "compiled" in gpu_targets if device.CUDA else showcase
     compile = usual or (first and race.plan.compile == "all")
     jobs.enter_rivals(race, JOBS[job], kind, size, layers, compile=compile)
     floor.enter(race, kind, size, layers, backward=job == "step")

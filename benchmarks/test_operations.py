@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
@@ -66,7 +65,7 @@ class Work(NamedTuple):
         ]
         return cls(sets, 4 * moved, replay)
 
-    def job(self, operation: Callable, wrap=eager):
+    def job(self, operation, wrap=eager):
         operation = wrap(operation)
 
         def run():
@@ -78,18 +77,22 @@ class Work(NamedTuple):
 
         return self.timed(run)
 
-    def copy(self):
+    def copy(self, move):
+        """Read half of the bytes and write the other half."""
         pairs = [torch.randn(2, self.nbytes // 32 * 4, device=DEVICE).unbind() for _ in self.sets]
-        return self.timed(lambda: [target.copy_(source) for target, source in pairs])
+        return self.timed(lambda: [move(target, source) for target, source in pairs])
 
     def timed(self, run):
         return device.graphed(run) if self.replay else run
 
 
-def finish(race, job, shape, work, plain, first, targets):
+def finish(race, job, shape, work, plain, targets):
+    first = shape in (race.plan.affine_shape[0], race.plan.spline_shape[0])
     if race.compiles("plain") and (first or work.replay):
         race.rival("formula, compiled", "compiled", lambda: work.job(plain, race.compiler))
-    race.rival("copy", "floor", work.copy)
+    race.rival("copy", "floor", lambda: work.copy(torch.Tensor.copy_))
+    # In a graph, a plain copy may go to the GPU's copy engine, which can be the slower way.
+    race.rival("negation", "floor", lambda: work.copy(lambda out, x: torch.neg(x, out=out)))
     if not work.replay:
         targets = {"peer": 1, "plain": 1} if device.KERNELS else {"peer": 1}
     details = {"samples": shape[0], "nbytes": work.nbytes, "targets": targets}
@@ -97,7 +100,7 @@ def finish(race, job, shape, work, plain, first, targets):
 
 
 @pytest.mark.parametrize("way", PASSES)
-def test_affine_operation(race, plan, affine_shape, way):
+def test_affine_operation(race, affine_shape, way):
     shape, inverse = affine_shape, "inverse" in way
     keep = ff.masks.alternating(shape[1]) if len(shape) == 2 else ff.masks.checkerboard(shape[1:])
     options = {"keep": keep.to(DEVICE), "inverse": inverse}
@@ -109,13 +112,11 @@ def test_affine_operation(race, plan, affine_shape, way):
     race.ours(work.job(ours))
     race.rival("formula", "plain", lambda: work.job(plain))
     targets = {"plain": 3, "compiled": 1, "floor": 0.9}
-    finish(
-        race, f"affine_coupling {way}", shape, work, plain, shape == plan.affine_shape[0], targets
-    )
+    finish(race, f"affine_coupling {way}", shape, work, plain, targets)
 
 
 @pytest.mark.parametrize("way", PASSES)
-def test_spline_operation(race, plan, spline_shape, way):
+def test_spline_operation(race, spline_shape, way):
     shape, inverse, bins = spline_shape, "inverse" in way, peers.BINS
     ours = functools.partial(
         ff.functional.spline_coupling, inverse=inverse, event_ndim=len(shape) - 1
@@ -130,6 +131,4 @@ def test_spline_operation(race, plan, spline_shape, way):
             # Their host syncs rule out a graph.
             race.rival(name, "peer", functools.partial(work._replace(replay=False).job, theirs))
     targets = {"peer": 10, "compiled": 2, "floor": 0.7}
-    finish(
-        race, f"spline_coupling {way}", shape, work, ours, shape == plan.spline_shape[0], targets
-    )
+    finish(race, f"spline_coupling {way}", shape, work, ours, targets)
