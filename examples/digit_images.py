@@ -23,7 +23,8 @@ def plot(path: str, panels: dict[str, Tensor]) -> None:
     figure = Figure(figsize=(11, 4.9), layout="constrained")
     for ax, (title, images) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         tiles = F.pad(images.squeeze(2).cpu(), (1, 1, 1, 1))
-        ax.imshow(tiles.permute(1, 2, 0, 3).flatten(2).flatten(0, 1), cmap="gray_r")
+        grid = tiles.permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
+        ax.imshow(grid.numpy(), cmap="gray_r")
         ax.set(title=title, xticks=[], yticks=[])
     figure.savefig(path, dpi=120)
 

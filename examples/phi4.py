@@ -65,7 +65,7 @@ def mean_and_error(series: np.ndarray, blocks: int = 100) -> tuple[float, float]
 def plot(path: str, chain: Tensor, proposals: Tensor) -> None:
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     field, *panels = figure.subplots(1, 3, width_ratios=(1, 1.4, 1.4))
-    image = field.imshow(chain[-1, 0].cpu(), cmap="RdBu", vmin=-1, vmax=1)
+    image = field.imshow(chain[-1, 0].cpu().numpy(), cmap="RdBu", vmin=-1, vmax=1)
     figure.colorbar(image, label="φ")
     field.set(title="A configuration", xticks=[], yticks=[])
     exact, raw = observables(chain), observables(proposals)

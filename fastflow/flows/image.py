@@ -76,9 +76,15 @@ class ImageFlow(Flow):
     def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
         """The log-density at each point, or at a random point of a whole-number image's cell."""
         x = self._arrange(x)
-        if x.is_cpu and x.is_floating_point() and backend.is_plain(x):  # no GPU is made to wait
-            self._refuse_rescaled(x.detach())
-        return super().log_prob(x if x.is_floating_point() else x.to(self.anchor.dtype), context)
+        if x.is_floating_point():
+            if x.is_cpu and backend.is_plain(x):  # no GPU is made to wait
+                self._refuse_rescaled(x.detach())
+            return super().log_prob(x, context)
+        # Integers reach `Dequantize` as they are, which converts one block of rows at a time.
+        self._as_input(x.new_empty(0), "x")  # checks the device
+        context, context_batch = self._as_context(context)
+        x = x.expand(*shapes.joint_batch(x.shape[: -len(self.shape)], context_batch), *self.shape)
+        return self._run(x, context, True, lambda u, logdet: [self.base.log_prob(u) + logdet])[0]
 
     def bits_per_dim(self, images: Data, context: Data | None = None) -> Tensor:
         """Each image's −log₂ probability per pixel and channel: on average, an upper bound."""

@@ -41,9 +41,9 @@ class Dequantize(ShapedLayer):
     def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map data to base, and return the output and its logdet."""
         integer = isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex())
-        dtype = self.bounds.low.dtype if integer else x.dtype
-        x = x.to(shapes.wide(dtype)) if integer else x
+        x = x.to(shapes.wide(self.bounds.low.dtype)) if integer else x
         self._batch_shape(x)
+        dtype = self.bounds.low.dtype if integer else x.dtype
         x = x.to(shapes.wide(dtype))  # 16 bits would round the noise away
         if integer or backend.is_plain() or torch.compiler.is_compiling():
             whole = (x == x.round()).all(tuple(range(self.channel_dim, 0)), keepdim=True)

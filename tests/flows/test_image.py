@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import fastflow as ff
 from fastflow.flows.image import ImageFlow
 from fastflow.layers.squeeze import Squeeze
 from tests.helpers import randomize
@@ -88,6 +89,37 @@ def test_samples():
     assert images.shape == (50, 3, 3, 4, 4) and images.dtype == torch.uint8 and images.max() == 16
     assert flow.bits_per_dim(images, torch.randn(3, 2)).isfinite().all()
     assert flow.bits_per_dim(images[:0], torch.randn(2)).shape == (0, 3)
+
+
+def test_integers_get_their_noise_under_vmap():
+    images = torch.randint(256, (3, 4, 4), dtype=torch.uint8).expand(2, 3, 4, 4)
+    first, second = torch.vmap(small().eval(), randomness="different")(images)
+    assert first != second
+
+
+def test_many_images_in_blocks():
+    flow, images = small().eval(), torch.randint(256, (30_000, 3, 4, 4), dtype=torch.uint8)
+    with torch.no_grad():
+        torch.testing.assert_close(seeded(flow, images), seeded(flow, images.float()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_other_precisions(dtype):
+    flow, images = small(), torch.randint(256, (8, 3, 4, 4), dtype=torch.uint8)
+    flow(images)
+    expected = flow.bits_per_dim(images).mean().item()
+    assert flow.to(dtype).bits_per_dim(images).mean().item() == pytest.approx(expected, abs=0.05)
+    assert flow.sample(2).dtype == dtype
+
+
+def test_fit_takes_bytes_with_constant_pixels():
+    images = torch.randint(100, 104, (64, 4, 4, 3), dtype=torch.uint8).numpy()
+    images[:, 0] = 101
+    flow = ImageFlow((3, 4, 4), layers=1, hidden=(4,))
+    ff.fit(flow, images, epochs=2, progress=False)
+    assert 1.5 < flow.bits_per_dim(images).mean() < 2.5  # the entropy is 1.5; new, it takes 8
+    with pytest.raises(ValueError, match="whole numbers from 0 to 255"):
+        ff.fit(flow, images / 255, progress=False)
 
 
 def test_checkpoint_changes_no_gradient():

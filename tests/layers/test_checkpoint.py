@@ -33,8 +33,8 @@ def gradients(chain, x, *context, inverse=True, repeats=1):
 @pytest.mark.parametrize("inverse", [False, True])
 @pytest.mark.parametrize("mask", [ff.masks.channels, ff.masks.checkerboard])
 def test_same_gradients(backend, mask, inverse):
-    x, context = torch.randn(2, *SHAPE, requires_grad=True), torch.randn(3, requires_grad=True)
-    plain, checkpointed = both(couplings(2, mask, context=3, hidden=(4,)))
+    x, context = (torch.randn(size).double().requires_grad_() for size in [(2, *SHAPE), 3])
+    plain, checkpointed = (c.double() for c in both(couplings(2, mask, context=3, hidden=(4,))))
     torch.testing.assert_close(
         gradients(checkpointed, x, context, inverse=inverse),
         gradients(plain, x, context, inverse=inverse),
