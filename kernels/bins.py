@@ -1,7 +1,7 @@
-"""Loads and stores of a spline's parameters. A thread holds its element's bins as a tuple.
+"""Loads and stores of a spline's parameters, as (bins, elements) tiles.
 
-Where an element's bins lie side by side, neighbouring threads would each touch another memory
-sector for every bin. Such bins move eight at a time, as a tile that is taken apart on the chip.
+Each thread holds all the bins of its element, so that sums and searches need no other thread.
+The bins are padded to a power of two.
 """
 
 import triton
@@ -11,70 +11,78 @@ from fastflow.kernels import tiles
 from fastflow.kernels.tiles import Operand, Tile
 
 
+@triton.constexpr_function
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+@triton.jit
+def numbers(COUNT: tl.constexpr) -> tl.tensor:
+    """0, 1, 2, ... as a column."""
+    return tl.arange(0, _padded(COUNT))[:, None]
+
+
+@triton.jit
+def pick(values: tl.tensor, number: tl.tensor) -> tl.tensor:
+    """One bin of each element."""
+    return tl.sum(tl.where(numbers(values.shape[0]) == number, values, 0.0), 0)
+
+
+@triton.jit
+def _pointers(operand: Operand, tile: Tile, number: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    offset = number.to(TILING.index)
+    if len(operand[4]) != 0:
+        offset *= operand[4][0]
+    return tiles.pointers(operand, tile, TILING) + offset
+
+
+@triton.jit
+def _regroup(values: tl.tensor) -> tl.tensor:
+    """The same (elements, bins) tile. Taking it apart brings an element's bins into one thread.
+
+    Bins that lie side by side in memory are best moved by neighbouring threads, and the compiler
+    would otherwise keep them there, and compute through shuffles.
+    """
+    if values.shape[1] > 1:
+        even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        values = tl.reshape(tl.join(_regroup(even), _regroup(odd)), values.shape)
+    return values
+
+
+@triton.jit
+def _as_moved(values: tl.tensor, operand: Operand) -> tl.tensor:
+    """Bins that lie apart in memory move as one flat tile, which gives each thread one element."""
+    if len(operand[4]) != 0:
+        values = tl.reshape(values, (values.numel,))
+    return values
+
+
 @triton.jit
 def load(
     operand: Operand, tile: Tile, mask: tl.tensor, COUNT: tl.constexpr, TILING: tl.constexpr
-) -> tl.tuple:
+) -> tl.tensor:
     """All COUNT bins of each element, or zeros where ``mask`` is False."""
-    pointer = tiles.pointers(operand, tile, TILING)
-    values: tl.tuple = ()
-    if len(operand[4]) == 0:
-        for start in tl.static_range(0, COUNT, 8):
-            j = start + tl.arange(0, 8)[None, :]
-            eight = tl.load(pointer[:, None] + j, mask[:, None] & (j < COUNT), 0.0)
-            values += _split_eight(tiles.cast(eight, TILING.dtype))
-    else:
-        for _ in tl.static_range(COUNT):
-            values += (tiles.cast(tl.load(pointer, mask, 0.0), TILING.dtype),)
-            pointer += operand[4][0]
-    return values[:COUNT]
+    j = numbers(COUNT)
+    pointers, mask = _pointers(operand, tile, j, TILING), mask & (j < COUNT)
+    values = tl.load(_as_moved(pointers, operand), _as_moved(mask, operand), 0.0)
+    values = _regroup(values.T).T if len(operand[4]) == 0 else tl.reshape(values, mask.shape)
+    return tiles.cast(values, TILING.dtype)
 
 
 @triton.jit
 def gather(
-    operand: Operand, tile: Tile, index: tl.tensor, mask: tl.tensor, TILING: tl.constexpr
+    operand: Operand, tile: Tile, number: tl.tensor, mask: tl.tensor, TILING: tl.constexpr
 ) -> tl.tensor:
     """One bin of each element, or zero where ``mask`` is False."""
-    offset = index.to(TILING.index)
-    if len(operand[4]) != 0:
-        offset *= operand[4][0]
-    pointer = tiles.pointers(operand, tile, TILING) + offset
-    return tiles.cast(tl.load(pointer, mask, 0.0), TILING.dtype)
+    return tiles.cast(tl.load(_pointers(operand, tile, number, TILING), mask, 0.0), TILING.dtype)
 
 
 @triton.jit
-def store(operand: Operand, tile: Tile, values: tl.tuple, TILING: tl.constexpr) -> None:
+def store(
+    operand: Operand, tile: Tile, values: tl.tensor, COUNT: tl.constexpr, TILING: tl.constexpr
+) -> None:
     if operand is not None:
-        COUNT: tl.constexpr = len(values)
-        dtype: tl.constexpr = operand[0].dtype.element_ty
-        pointer, exists = tiles.pointers(operand, tile, TILING), tile[3]
-        if len(operand[4]) == 0:
-            for _ in tl.static_range(7):
-                values += (values[0],)  # padding, never stored
-            for start in tl.static_range(0, COUNT, 8):
-                j = start + tl.arange(0, 8)[None, :]
-                eight = tiles.cast(_join_eight(values[start : start + 8]), dtype)
-                tl.store(pointer[:, None] + j, eight, exists[:, None] & (j < COUNT))
-        else:
-            for k in tl.static_range(COUNT):
-                tl.store(pointer, tiles.cast(values[k], dtype), exists)
-                pointer += operand[4][0]
-
-
-@triton.jit
-def _split_eight(tile: tl.tensor) -> tl.tuple:
-    even, odd = tl.split(tl.reshape(tile, (tile.shape[0], 2, 2, 2)))
-    v04, v26 = tl.split(even)
-    v15, v37 = tl.split(odd)
-    v0, v4 = tl.split(v04)
-    v1, v5 = tl.split(v15)
-    v2, v6 = tl.split(v26)
-    v3, v7 = tl.split(v37)
-    return v0, v1, v2, v3, v4, v5, v6, v7
-
-
-@triton.jit
-def _join_eight(v: tl.tuple) -> tl.tensor:
-    even = tl.join(tl.join(v[0], v[4]), tl.join(v[2], v[6]))
-    odd = tl.join(tl.join(v[1], v[5]), tl.join(v[3], v[7]))
-    return tl.reshape(tl.join(even, odd), (v[0].shape[0], 8))
+        j = numbers(COUNT)
+        values = tiles.cast(values, operand[0].dtype.element_ty)
+        pointers, mask = _pointers(operand, tile, j, TILING), tile[3] & (j < COUNT)
+        tl.store(_as_moved(pointers, operand), _as_moved(values, operand), _as_moved(mask, operand))

@@ -13,6 +13,7 @@ Dims = list[tuple[int, int]]
 """(size, stride) pairs, innermost first."""
 
 MIN_THREADS, MAX_THREADS = 128, 256
+SHARED_BYTES = 2**15  # a tile's bins pass through shared memory
 INT32_LIMIT = 2**31 - 2**16  # leaves room for the idle part of a last tile
 
 
@@ -63,8 +64,10 @@ def plan(
     rows, cols = math.prod(shape[:split]), math.prod(shape[split:])
 
     lanes = math.gcd(per_thread, *(_merge(shape, o.strides, event)[0][0] for o in present))
-    tile_cols = min(next_power_of_2(cols), MAX_THREADS * per_thread)
-    tile = max(tile_cols, MIN_THREADS * per_thread)
+    bins = next_power_of_2(max(operand.bins for operand in present))
+    largest = min(MAX_THREADS * per_thread, SHARED_BYTES // (bins * dtype.itemsize))
+    tile_cols = min(next_power_of_2(cols), largest)
+    tile = max(tile_cols, min(MIN_THREADS * per_thread, largest))
     splits = cdiv(cols, tile_cols)
     reach = max(rows * cols, *(_reach(shape, operand) for operand in present))
     index = tl.int32 if reach < INT32_LIMIT else tl.int64

@@ -49,7 +49,7 @@ def tanh(x: tl.tensor) -> tl.tuple:
     small = tl.exp(-2 * tl.abs(x))
     far = (1 - small) / (1 + small)
     # Near 0 that difference cancels, and a series takes over.
-    NEAR: tl.constexpr = 0.015 if x.dtype == tl.float64 else 0.2
+    NEAR: tl.constexpr = 1 / 64 if x.dtype == tl.float64 else 0.2
     square = x * x
     near = x - x * square * (1 / 3 - square * (2 / 15 - square * (17 / 315)))
     y = tl.where(tl.abs(x) < NEAR, near, tl.where(x < 0, -far, far))
@@ -60,10 +60,10 @@ def tanh(x: tl.tensor) -> tl.tuple:
 def atan(x: tl.tensor) -> tl.tuple:
     """atan(x) and its derivative: the nearest multiple of π/4, plus a series for the rest."""
     size = tl.abs(x)
-    middle, steep = size > 2**0.5 - 1, size > 2**0.5 + 1
+    middle, steep = size > 0.40625, size > 2.375  # near tan(π/8) and tan(3π/8)
     rise = tl.where(steep, -1.0, tl.where(middle, size - 1, size))
     rest = rise / tl.where(steep, size, tl.where(middle, size + 1, 1.0))
-    TERMS: tl.constexpr = 20 if x.dtype == tl.float64 else 9
+    TERMS: tl.constexpr = 21 if x.dtype == tl.float64 else 9
     series = tl.zeros_like(x)
     for n in tl.static_range(TERMS):
         series = 1 / (2 * (TERMS - n) - 1) - rest * rest * series

@@ -11,69 +11,43 @@ from fastflow.kernels.tiles import Operand, Tile
 
 
 @triton.jit
-def _logit(raw: tl.tensor, SPLINE: tl.constexpr) -> tl.tuple:
-    """A bin's input to the softmax, and its derivative by ``raw``."""
+def _softmax(raw: tl.tensor, SPLINE: tl.constexpr) -> tl.tuple:
+    """Each bin's share, and the derivative of its logit by ``raw``."""
     logit, rate = raw * SPLINE.gain, tl.full(raw.shape, SPLINE.gain, raw.dtype)
     if SPLINE.clip != 0:
         logit, squash = maths.softsign(logit * (2 / SPLINE.clip))
         logit, rate = logit * (SPLINE.clip / 2), rate * squash
-    return logit, rate
+    logit = tl.where(bins.numbers(SPLINE.bins) < SPLINE.bins, logit, float("-inf"))
+    weight = tl.exp(logit - tl.max(logit, 0))
+    return weight * (1 / tl.sum(weight, 0)), rate
 
 
 @triton.jit
-def _sizes(raws: tl.tuple, MINIMUM: tl.constexpr, SPLINE: tl.constexpr) -> tl.tuple:
-    """What the softmax gives each bin beyond its minimum, and the sum of that."""
-    top = _logit(raws[0], SPLINE)[0]
-    for j in tl.static_range(1, len(raws)):
-        top = tl.maximum(top, _logit(raws[j], SPLINE)[0])
-    weights: tl.tuple = ()
-    total = tl.zeros_like(top)
-    for j in tl.static_range(len(raws)):
-        weights += (tl.exp(_logit(raws[j], SPLINE)[0] - top),)
-        total += weights[j]
-    unit = (SPLINE.high - SPLINE.low) * (1 - SPLINE.bins * MINIMUM) / total
-    sizes: tl.tuple = ()
-    for j in tl.static_range(len(raws)):
-        sizes += (weights[j] * unit,)
-    return sizes, unit * total
-
-
-@triton.jit
-def _knots(raws: tl.tuple, MINIMUM: tl.constexpr, SPLINE: tl.constexpr) -> tl.tuple:
-    """The bins + 1 edges, with exact ends."""
-    sizes, _ = _sizes(raws, MINIMUM, SPLINE)
-    total = tl.zeros_like(sizes[0])
-    knots: tl.tuple = (total + SPLINE.low,)
-    for j in tl.static_range(1, len(raws)):
-        total += sizes[j - 1]
-        knots += (total + (SPLINE.low + j * MINIMUM * (SPLINE.high - SPLINE.low)),)
-    knots += (tl.full(total.shape, SPLINE.high, total.dtype),)
-    return knots
+def _knots(raw: tl.tensor, MINIMUM: tl.constexpr, SPLINE: tl.constexpr) -> tl.tensor:
+    """Each bin's upper edge. The last one is exact."""
+    SPAN: tl.constexpr = SPLINE.high - SPLINE.low
+    j = bins.numbers(SPLINE.bins)
+    least = (j + 1).to(raw.dtype) * (SPAN * MINIMUM) + SPLINE.low
+    shares, _ = _softmax(raw, SPLINE)
+    knots = least + tl.cumsum(shares, 0) * (SPAN * (1 - SPLINE.bins * MINIMUM))
+    return tl.where(j < SPLINE.bins - 1, knots, SPLINE.high)
 
 
 @triton.jit
 def _knots_backward(
-    raws: tl.tuple,
+    raw: tl.tensor,
     k: tl.tensor,
     grad0: tl.tensor,
     grad1: tl.tensor,
-    moves: tl.tensor,
     MINIMUM: tl.constexpr,
     SPLINE: tl.constexpr,
-) -> tl.tuple:
-    """The gradients of raw sizes, from those of knots k and k + 1."""
-    sizes, total = _sizes(raws, MINIMUM, SPLINE)
-    pulls: tl.tuple = ()
-    mean = tl.zeros_like(total)
-    for j in tl.static_range(len(raws)):
-        pulls += (tl.where(j < k, grad0 + grad1, tl.where(j == k, grad1, 0.0)),)
-        mean += pulls[j] * sizes[j]
-    mean /= total
-    grads: tl.tuple = ()
-    for j in tl.static_range(len(raws)):
-        grad = (pulls[j] - mean) * sizes[j] * _logit(raws[j], SPLINE)[1]
-        grads += (tl.where(moves, grad, 0.0),)
-    return grads
+) -> tl.tensor:
+    """The gradient of ``raw``, from those of bin k's two edges."""
+    j = bins.numbers(SPLINE.bins)
+    shares, rate = _softmax(raw, SPLINE)
+    pull = tl.where(j < k, grad0 + grad1, tl.where(j == k, grad1, 0.0))
+    grad_logit = (pull - tl.sum(pull * shares, 0)) * shares
+    return grad_logit * rate * ((SPLINE.high - SPLINE.low) * (1 - SPLINE.bins * MINIMUM))
 
 
 @triton.jit
@@ -115,15 +89,13 @@ def _find(
     widths = bins.load(Widths, tile, moves, SPLINE.bins, TILING)
     heights = bins.load(Heights, tile, moves, SPLINE.bins, TILING)
     xs, ys = _knots(widths, SPLINE.min_width, SPLINE), _knots(heights, SPLINE.min_height, SPLINE)
-    moves &= (x >= xs[0]) & (x <= xs[len(widths)])
+    # Comparing with a bare constant would round it to float32.
+    moves &= (x - SPLINE.low >= 0) & (x - SPLINE.high <= 0)
 
-    k = tl.zeros(x.shape, tl.int32)
-    x0, x1, y0, y1 = xs[0], xs[1], ys[0], ys[1]
-    for j in tl.static_range(1, len(widths)):
-        past = x >= (ys[j] if INVERSE else xs[j])
-        k = tl.where(past, j, k)
-        x0, x1 = tl.where(past, xs[j], x0), tl.where(past, xs[j + 1], x1)
-        y0, y1 = tl.where(past, ys[j], y0), tl.where(past, ys[j + 1], y1)
+    passed = (x >= (ys if INVERSE else xs)) & (bins.numbers(SPLINE.bins) < SPLINE.bins - 1)
+    k = tl.sum(passed.to(tl.int32), 0)
+    x0, x1 = tl.where(k > 0, bins.pick(xs, k - 1), SPLINE.low), bins.pick(xs, k)
+    y0, y1 = tl.where(k > 0, bins.pick(ys, k - 1), SPLINE.low), bins.pick(ys, k)
     d0, rate0 = _slope(Slopes, tile, k, moves, TILING, SPLINE)
     d1, rate1 = _slope(Slopes, tile, k + 1, moves, TILING, SPLINE)
     return moves, (x0, x1, y0, y1, d0, d1), k, (widths, heights, rate0, rate1)
@@ -185,13 +157,12 @@ def backward(
     grad_x0, grad_x1, grad_y0, grad_y1, grad_d0, grad_d1 = grad_bin
 
     tiles.store(GradX, tile, tl.where(moves, grad_x, grad_y), TILING)
-    grads = _knots_backward(widths, k, grad_x0, grad_x1, moves, SPLINE.min_width, SPLINE)
-    bins.store(GradWidths, tile, grads, TILING)
-    grads = _knots_backward(heights, k, grad_y0, grad_y1, moves, SPLINE.min_height, SPLINE)
-    bins.store(GradHeights, tile, grads, TILING)
+    grad = _knots_backward(widths, k, grad_x0, grad_x1, SPLINE.min_width, SPLINE)
+    bins.store(GradWidths, tile, tl.where(moves, grad, 0.0), SPLINE.bins, TILING)
+    grad = _knots_backward(heights, k, grad_y0, grad_y1, SPLINE.min_height, SPLINE)
+    bins.store(GradHeights, tile, tl.where(moves, grad, 0.0), SPLINE.bins, TILING)
     FIRST: tl.constexpr = 0 if SPLINE.free_ends else 1
-    grads = ()
-    for knot in tl.static_range(FIRST, len(widths) + 1 - FIRST):
-        grad = tl.where(knot == k, grad_d0 * rate0, tl.where(knot == k + 1, grad_d1 * rate1, 0.0))
-        grads += (tl.where(moves, grad, 0.0),)
-    bins.store(GradSlopes, tile, grads, TILING)
+    SLOPES: tl.constexpr = SPLINE.bins + 1 - 2 * FIRST
+    knot = bins.numbers(SLOPES) + FIRST
+    at_knots = tl.where(knot == k, grad_d0 * rate0, tl.where(knot == k + 1, grad_d1 * rate1, 0.0))
+    bins.store(GradSlopes, tile, tl.where(moves, at_knots, 0.0), SLOPES, TILING)

@@ -69,7 +69,7 @@ def test_random_layouts(seed, monkeypatch):
 def test_offsets_widen_when_any_operand_needs_it():
     def index(shape, *strides):
         operands = [layout.Strided(*s) for s in strides]
-        return str(layout.plan(shape, 1, operands, 4, None).tiling.index)
+        return str(layout.plan(shape, 1, operands, 4, layout.tl.float32).tiling.index)
 
     assert index((2**20, 2**10), [(2**10, 1)]) == "int32"
     assert index((2**21, 2**10), [(2**10, 1)]) == "int64"

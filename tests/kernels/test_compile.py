@@ -44,7 +44,7 @@ def assert_fit(kernels, count=2):
 
 def wide_accesses(kernel):
     """The numbers of 16-byte loads and stores."""
-    patterns = r"ld\.global\.v4\.b32|_load_dwordx4", r"st\.global\.v4\.b32|_store_dwordx4"
+    patterns = r"ld\.global\.v4|(?:buffer|global)_load_dwordx4", r"st\.global\.v4|_store_dwordx4"
     return tuple(len(re.findall(pattern, kernel.assembly)) for pattern in patterns)
 
 
@@ -88,12 +88,15 @@ def test_odd_sizes(target, shape, op):
 @main_targets
 @pytest.mark.parametrize("bins", [8, 10, 16])
 def test_splines_do_not_spill(target, bins):
-    assert_fit(launches(target, run_layer, ff.SplineCoupling, bins=bins), 4)
-    assert_fit(launches(target, run, spline(bins), (9, 16), "alternating"))
+    kernels = launches(target, run_layer, ff.SplineCoupling, bins=bins)
+    kernels += launches(target, run, spline(bins), (9, 16), "alternating")
+    assert_fit(kernels, 6)
+    # Threads meet only to sum the logdet.
+    assert all(kernel.assembly.count("shfl") <= 5 for kernel in kernels)
 
 
 def test_the_largest_spline_fits():
-    for kernel in launches("sm_80", run, spline(64), (2, 1000)):
+    for kernel in launches("sm_80", run, spline(64), (2, 1000), dtype=torch.float64):
         assert kernel.shared <= SMALLEST_SHARED_MEMORY
 
 
