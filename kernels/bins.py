@@ -29,11 +29,11 @@ def pick(values: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pointers(operand: Operand, tile: Tile, number: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+def _offsets(operand: Operand, tile: Tile, number: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     offset = number.to(TILING.index)
     if len(operand[4]) != 0:
         offset *= operand[4][0]
-    return tiles.pointers(operand, tile, TILING) + offset
+    return tiles.offsets(operand, tile, TILING) + offset
 
 
 @triton.jit
@@ -58,13 +58,19 @@ def _as_moved(values: tl.tensor, operand: Operand) -> tl.tensor:
 
 
 @triton.jit
+def _pointers(operand: Operand, tile: Tile, j: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    pointers = operand[0] + _as_moved(_offsets(operand, tile, j, TILING), operand)
+    return pointers if len(operand[4]) == 0 else tl.max_contiguous(pointers, 1)
+
+
+@triton.jit
 def load(
     operand: Operand, tile: Tile, mask: tl.tensor, COUNT: tl.constexpr, TILING: tl.constexpr
 ) -> tl.tensor:
     """All COUNT bins of each element, or zeros where ``mask`` is False."""
     j = numbers(COUNT)
-    pointers, mask = _pointers(operand, tile, j, TILING), mask & (j < COUNT)
-    values = tl.load(_as_moved(pointers, operand), _as_moved(mask, operand), 0.0)
+    mask &= j < COUNT
+    values = tl.load(_pointers(operand, tile, j, TILING), _as_moved(mask, operand), 0.0)
     values = _regroup(values.T).T if len(operand[4]) == 0 else tl.reshape(values, mask.shape)
     return tiles.cast(values, TILING.dtype)
 
@@ -74,7 +80,8 @@ def gather(
     operand: Operand, tile: Tile, number: tl.tensor, mask: tl.tensor, TILING: tl.constexpr
 ) -> tl.tensor:
     """One bin of each element, or zero where ``mask`` is False."""
-    return tiles.cast(tl.load(_pointers(operand, tile, number, TILING), mask, 0.0), TILING.dtype)
+    values = tl.load(operand[0] + _offsets(operand, tile, number, TILING), mask, 0.0)
+    return tiles.cast(values, TILING.dtype)
 
 
 @triton.jit
@@ -84,5 +91,5 @@ def store(
     if operand is not None:
         j = numbers(COUNT)
         values = tiles.cast(values, operand[0].dtype.element_ty)
-        pointers, mask = _pointers(operand, tile, j, TILING), tile[3] & (j < COUNT)
-        tl.store(_as_moved(pointers, operand), _as_moved(values, operand), _as_moved(mask, operand))
+        mask = _as_moved(tile[3] & (j < COUNT), operand)
+        tl.store(_pointers(operand, tile, j, TILING), _as_moved(values, operand), mask)

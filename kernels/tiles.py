@@ -34,8 +34,8 @@ def locate(rows: tl.tensor, groups: tl.tensor, splits: tl.tensor, TILING: tl.con
 
 
 @triton.jit
-def _offset(index: tl.tensor, dims: tl.tuple) -> tl.tensor:
-    """Walk dims = (stride, size, stride, size, ..., stride), innermost first."""
+def _walk(index: tl.tensor, dims: tl.tuple) -> tl.tensor:
+    """An index's offset along dims = (stride, size, stride, size, ..., stride), innermost first."""
     offset = 0
     for d in tl.static_range(0, len(dims) - 1, 2):
         offset += index % dims[d + 1] * dims[d]
@@ -44,18 +44,23 @@ def _offset(index: tl.tensor, dims: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def pointers(operand: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
+def offsets(operand: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
     row, group, lane, _ = tile
-    offset = _offset(row, operand[1]) + _offset(group, operand[2])
+    offset = _walk(row, operand[1]) + _walk(group, operand[2])
     if len(operand[3]) == 0:  # lanes are also aligned, and the strides count whole groups
         offset = offset * TILING.lanes + lane
     else:
         offset += lane * operand[3][0]
-    pointer = operand[0] + offset
+    return offset
+
+
+@triton.jit
+def _pointers(operand: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
+    pointers = operand[0] + offsets(operand, tile, TILING)
     if TILING.lanes == 1:
         # One operand that happens to be aligned must not spread the others' accesses apart.
-        pointer = tl.max_contiguous(pointer, 1)
-    return pointer
+        pointers = tl.max_contiguous(pointers, 1)
+    return pointers
 
 
 @triton.jit
@@ -72,7 +77,7 @@ def load(operand: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
     if operand is None:
         value = tl.zeros(tile[3].shape, TILING.dtype)
     else:
-        value = cast(tl.load(pointers(operand, tile, TILING), tile[3]), TILING.dtype)
+        value = cast(tl.load(_pointers(operand, tile, TILING), tile[3]), TILING.dtype)
     return value
 
 
@@ -80,7 +85,7 @@ def load(operand: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
 def store(operand: Operand, tile: Tile, value: tl.tensor, TILING: tl.constexpr) -> None:
     if operand is not None:
         value = cast(value, operand[0].dtype.element_ty)
-        tl.store(pointers(operand, tile, TILING), value, tile[3])
+        tl.store(_pointers(operand, tile, TILING), value, tile[3])
 
 
 @triton.jit
@@ -88,7 +93,7 @@ def moving(keep: Operand, tile: Tile, TILING: tl.constexpr) -> tl.tensor:
     """Which elements exist and are not kept."""
     moves = tile[3]
     if keep is not None:
-        moves &= tl.load(pointers(keep, tile, TILING), tile[3]) == 0
+        moves &= tl.load(_pointers(keep, tile, TILING), tile[3]) == 0
     return moves
 
 

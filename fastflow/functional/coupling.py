@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastflow import backend
+from fastflow.elementwise import zero_under
 from fastflow.functional.transform import Parameters, Transform
 from fastflow.shapes import check_floating, fits, sum_event, wide
 
@@ -51,8 +52,8 @@ def _formula(
         y, log_slope = transform.formula(x, parts, inverse)
     else:
         # Junk under the mask goes before the arithmetic, or its gradient would be 0 · NaN.
-        y, log_slope = transform.formula(x, [torch.where(keep, 0, p) for p in parts], inverse)
-        y, log_slope = torch.where(keep, x, y), torch.where(keep, 0, log_slope)
+        y, log_slope = transform.formula(x, [zero_under(keep, p) for p in parts], inverse)
+        y, log_slope = torch.where(keep, x, y), zero_under(keep, log_slope)
     return y if dtype == working else y.to(dtype), sum_event(log_slope, event_ndim)
 
 
