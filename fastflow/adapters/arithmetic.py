@@ -27,10 +27,9 @@ def raw_and_shift(affine: Affine, output: Tensor, by_pairs: bool = False) -> Par
     """
     if backend.takes_kernels(output):
         return interleaved(output, 2) if by_pairs else chunked(output, 2)
-    if by_pairs:
-        parts = torch.unflatten(output, 1, (output.shape[1] // 2, 2)).unbind(2)
-    else:
-        parts = output.chunk(2, 1)
+    if not by_pairs:
+        return affine.chunks(output)
+    parts = torch.unflatten(output, 1, (output.shape[1] // 2, 2)).unbind(2)
     return parts[::-1] if affine.shift_first else parts
 
 
