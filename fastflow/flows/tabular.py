@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from fastflow import masks, shapes
+from fastflow import masks, scales, shapes
 from fastflow.flows.conditioned import Conditioned, check_embedding
 from fastflow.flows.flow import Flow
 from fastflow.inputs import Data
@@ -68,7 +68,11 @@ class RealNVP(TabularFlow):
         bounds: tuple[Data, Data] | None = None,
         embedding: nn.Module | None = None,
     ) -> None:
-        coupling = functools.partial(AffineCoupling, hidden=hidden)
+        (features,) = shapes.as_shape(features, "features")
+        # Scales compound over features and layers. At a slope of 1, a wide flow learns some that
+        # give an unusual row a log-density of −10⁴; a gentler slope keeps their range.
+        scale_map = scales.Tanh(slope=features**-0.5)
+        coupling = functools.partial(AffineCoupling, hidden=hidden, scale_map=scale_map)
         super().__init__(coupling, features, context, layers, bounds, embedding)
 
 

@@ -79,7 +79,9 @@ def fit_density(
             first=(powers[0],),
             batches=((powers[done],) for done in range(steps)),
             validate=lambda: -objective.log_weights(VALIDATION_SAMPLES).mean().item(),
-            plan=Plan(steps, 100, lr, weight_decay=0.0, max_norm=MAX_NORM, graph=graph, progress=progress),
+            plan=Plan(
+                steps, 100, lr, weight_decay=0.0, max_norm=MAX_NORM, graph=graph, progress=progress
+            ),
         )
         log_weights = objective.eval().log_weights(FINAL_SAMPLES)
 

@@ -26,7 +26,9 @@ class Step:
     kernels come first in it, and only they decay.
     """
 
-    def __init__(self, objective: nn.Module, weight_decay: float, capturable: bool, max_norm: float = 5.0) -> None:
+    def __init__(
+        self, objective: nn.Module, weight_decay: float, capturable: bool, max_norm: float = 5.0
+    ) -> None:
         trained = [(name, p) for name, p in objective.named_parameters() if p.requires_grad]
         trained.sort(key=lambda item: item[1].ndim < 2)
         self.names, self.parameters = [name for name, _ in trained], [p for _, p in trained]

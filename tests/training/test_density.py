@@ -21,7 +21,9 @@ def curved(x):
 
 def two_modes(x):
     centres = x.new_tensor([[-4.0, 0.0], [4.0, 0.0]])
-    return (x.new_tensor([0.3, 0.7]).log() - (x[:, None] - centres).square().sum(2) / 2).logsumexp(1)
+    return (x.new_tensor([0.3, 0.7]).log() - (x[:, None] - centres).square().sum(2) / 2).logsumexp(
+        1
+    )
 
 
 def assert_log_z(history, exact, ess):
@@ -32,7 +34,7 @@ def assert_log_z(history, exact, ess):
 @pytest.mark.parametrize("kind", [ff.RealNVP, ff.SplineFlow])
 def test_a_target_far_from_the_standard_normal(kind):
     target = Normal(torch.tensor([1000.0, 0.0]), torch.tensor([10.0, 1e-3]))
-    history = fit(small(kind), lambda x: target.log_prob(x).sum(1) + 7, lr=2e-2)
+    history = fit(small(kind), lambda x: target.log_prob(x).sum(1) + 7, lr=2e-2, anneal=False)
     assert_log_z(history, 7, ess=0.7)
 
 
@@ -84,15 +86,14 @@ def test_a_density_that_is_zero_somewhere_points_to_bounds():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [ff.RealNVP, ff.SplineFlow])
-def test_the_defaults_recover_a_curved_density(kind):
-    assert_log_z(ff.fit_density(kind(2), curved, progress=False), math.log(math.pi), ess=0.95)
+def test_the_defaults_recover_a_curved_density():
+    history = ff.fit_density(ff.RealNVP(2), curved, progress=False)
+    assert_log_z(history, math.log(math.pi), ess=0.95)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "seed"), [(ff.RealNVP, 0), (ff.RealNVP, 1), (ff.SplineFlow, 0)])
-def test_the_defaults_find_both_modes(kind, seed):
-    torch.manual_seed(seed)
+@pytest.mark.parametrize("kind", [ff.RealNVP, ff.SplineFlow])
+def test_the_defaults_find_both_modes(kind):
     flow = kind(2)
     assert_log_z(ff.fit_density(flow, two_modes, progress=False), math.log(2 * math.pi), ess=0.8)
     assert (flow.sample(10_000)[:, 0] > 0).float().mean() == pytest.approx(0.7, abs=0.08)

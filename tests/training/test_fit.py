@@ -125,7 +125,7 @@ def test_weights_shape_the_fit_the_validation_and_the_standardisation():
     history = fit(flow, x, weights=weights * 1e30, epochs=3)
     mean = (weights @ x) / weights.sum()
     torch.testing.assert_close(scaling(flow).loc, mean)
-    torch.testing.assert_close(scaling(flow).scale**2, weights @ (x - mean) ** 2 / weights.sum())
+    torch.testing.assert_close(scaling(flow).scale ** 2, weights @ (x - mean) ** 2 / weights.sum())
     entropy = 0.5 * math.log(2 * math.pi * math.e / 4)
     assert history.validation[0] == pytest.approx(entropy, abs=0.15)
     assert np.mean(history.loss) == pytest.approx(entropy, abs=0.06)
@@ -217,7 +217,11 @@ def test_the_step_is_clipped_adamw():
     twin = copy.deepcopy(flow)
     groups = [[p for p in twin.parameters() if p.ndim == ndim] for ndim in (2, 1)]
     optimizer = torch.optim.AdamW(
-        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}], 2**-7, (0.9, 0.99), 1e-8, 2
+        [{"params": groups[0]}, {"params": groups[1], "weight_decay": 0}],
+        2**-7,
+        (0.9, 0.99),
+        1e-8,
+        2,
     )
     ours = step.Step(ff.training.likelihood.Likelihood(flow), 2.0, capturable=False, max_norm=0.5)
     for done in range(5):

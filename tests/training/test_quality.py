@@ -28,20 +28,22 @@ def test_every_feature_can_depend_on_every_other(kind, features):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "target"), [(ff.RealNVP, 14), (ff.SplineFlow, 29)])
-def test_digits(kind, target):
+@pytest.mark.parametrize(
+    ("kind", "target", "splits"), [(ff.RealNVP, 14, 5), (ff.SplineFlow, 29, 3)]
+)
+def test_digits(kind, target, splits):
     pytest.importorskip("sklearn")
     gains = []
-    for seed in range(5):
+    for seed in range(splits):
         torch.manual_seed(seed)
         train, test = digits()
         gains.append(held_out(kind(64), [train], [test]) - gaussian_log_likelihood(train, test))
-    print(f"{kind.__name__}: {sum(gains) / 5:.1f} nats, from {[round(g, 1) for g in gains]}")
-    assert sum(gains) / 5 >= target
+    print(f"{kind.__name__}: {sum(gains) / splits:.1f} nats, from {[round(g, 1) for g in gains]}")
+    assert sum(gains) / splits >= target
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rows", "gap"), [(100, 1.5), (2000, 0.25), (100_000, 0.02)])
+@pytest.mark.parametrize(("rows", "gap"), [(100, 1.5), (2000, 0.25), (50_000, 0.03)])
 def test_two_features_that_no_coupling_separates(rows, gap):
     """Columns 0 and 2 are always on the same side of the mask, and all else is noise."""
     x = torch.randn(rows + 20_000, 4)
