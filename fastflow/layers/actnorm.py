@@ -58,8 +58,8 @@ class ActNorm(ShapedLayer):
         return y.to(dtype), self._at_every_site(log_scale.sum(), x)
 
     def _initialize(self, data: Tensor | None) -> None:
-        compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
-        if not (self.training and torch.is_grad_enabled() and (compiling or backend.is_plain())):
+        real = torch.compiler.is_dynamo_compiling() or backend.is_plain()  # no export or torch.func
+        if not (self.training and torch.is_grad_enabled() and real):
             return
         if data is not None and data.numel() == 0:
             return

@@ -1,5 +1,7 @@
 """Running a layer again in the backward pass, instead of keeping its activations."""
 
+from collections.abc import Callable
+
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
@@ -7,16 +9,18 @@ from torch import Tensor, nn
 from fastflow import backend
 from fastflow.layers.actnorm import ActNorm
 
+Apply = Callable[[nn.Module, Tensor, Tensor | None, bool], tuple[Tensor, Tensor]]
 
-class Step(nn.Module):
-    """One direction of a layer, as a module's ``forward``."""
 
-    def __init__(self, layer: nn.Module, inverse: bool) -> None:
+class _Step(nn.Module):
+    """One way to run a layer, as the ``forward`` that `functional_call` needs."""
+
+    def __init__(self, layer: nn.Module, inverse: bool, how: Apply) -> None:
         super().__init__()
-        self.layer, self.backwards = layer, inverse
+        self.layer, self.backwards, self.how = layer, inverse, how
 
     def forward(self, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
-        return apply(self.layer, x, context, self.backwards)
+        return self.how(self.layer, x, context, self.backwards)
 
 
 def apply(
@@ -32,14 +36,14 @@ def can_checkpoint() -> bool:
 
 
 def checkpointed(
-    layer: nn.Module, x: Tensor, context: Tensor | None, inverse: bool
+    layer: nn.Module, x: Tensor, context: Tensor | None, inverse: bool, how: Apply = apply
 ) -> tuple[Tensor, Tensor]:
-    """`apply`, keeping only the inputs. The second run sees the first one's backend and state."""
+    """Run a layer, keeping only its inputs. The second run has the first's backend and state."""
     checkpoint = torch.utils.checkpoint.checkpoint
     if torch.compiler.is_compiling():  # the compiler traces once, and replays without side effects
-        return checkpoint(apply, layer, x, context, inverse, use_reentrant=False)
+        return checkpoint(how, layer, x, context, inverse, use_reentrant=False)
 
-    step, name = Step(layer, inverse), backend.requested()
+    step, name = _Step(layer, inverse, how), backend.requested()
     # Under `functional_call`, the layer will hold other tensors by the time of the backward pass.
     state = dict(step.named_parameters()) | dict(step.named_buffers())
     before = {

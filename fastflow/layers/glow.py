@@ -1,11 +1,12 @@
 """Glow's steps, with the work on their small weights done for all of them at once."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastflow import backend, shapes
 from fastflow.layers import actnorm, linear
@@ -29,16 +30,31 @@ class GlowSteps(Chain):
         norms[0]._batch_shape(x)
         matrices, biases, logdet = _fold(linears, norms, dtype, inverse)
         logdet = logdet * math.prod(x.shape[x.ndim + dim + 1 :])
-        couple = checkpointed if self.checkpoint and can_checkpoint() else apply
+        recompute = self.checkpoint and can_checkpoint()
         steps = list(zip(couplings, matrices.unbind(), biases.unbind(), strict=True))
         for coupling, matrix, bias in steps[::-1] if inverse else steps:
-            if inverse:
-                x = linear.multiply(matrix, x, bias, dim).to(dtype)
-            x, step = couple(coupling, x, context, inverse)
-            if not inverse:
-                x = linear.multiply(matrix, x, bias, dim).to(dtype)
+            how = functools.partial(_step, matrix, bias, dim, dtype)
+            arguments = coupling, x, context, inverse
+            x, step = checkpointed(*arguments, how) if recompute else how(*arguments)
             logdet = logdet + step
         return x, logdet
+
+
+def _step(
+    matrix: Tensor,
+    bias: Tensor,
+    dim: int,
+    dtype: torch.dtype,
+    coupling: nn.Module,
+    x: Tensor,
+    context: Tensor | None,
+    inverse: bool,
+) -> tuple[Tensor, Tensor]:
+    """A coupling and the product on its data side, with the coupling's logdet."""
+    if inverse:
+        return apply(coupling, linear.multiply(matrix, x, bias, dim).to(dtype), context, inverse)
+    x, logdet = apply(coupling, x, context, inverse)
+    return linear.multiply(matrix, x, bias, dim).to(dtype), logdet
 
 
 def _can_fold(linears: Sequence[Any], norms: Sequence[Any]) -> bool:

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -128,6 +129,19 @@ def test_checkpoint_changes_no_gradient():
         flow = seeded(lambda c: small((1, 8, 8), checkpoint=c), checkpoint)
         results.append(torch.autograd.grad(seeded(flow, images).sum(), list(flow.parameters())))
     torch.testing.assert_close(*results)
+
+
+def test_compiles_before_and_after_its_first_batch():
+    flow = ImageFlow((1, 4, 4), layers=1, hidden=(4,), checkpoint=True)
+    twin, x = copy.deepcopy(flow), 255 * torch.rand(8, 1, 4, 4)
+    compiled = torch.compile(twin, fullgraph=True, backend="aot_eager")
+    for batch in x, x / 2:
+        results = [
+            torch.autograd.grad(f(batch).mean(), [*f.parameters()]) for f in (compiled, flow)
+        ]
+        torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    exported = torch.export.export(flow.eval(), (x,)).module()
+    torch.testing.assert_close(exported(x), flow(x))
 
 
 @pytest.mark.parametrize("value", [-1, 17, 0.5, math.nan])
