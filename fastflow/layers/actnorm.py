@@ -46,7 +46,7 @@ class ActNorm(ShapedLayer):
 
     def _run(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x)
-        if self.pending:
+        if self._is_due():
             self._initialize(x if inverse else None)
         dtype = torch.promote_types(x.dtype, self.loc.dtype)
         log_scale, shift = combine(self.log_scale, self.shift, self.scale, self.loc, dtype)
@@ -57,10 +57,16 @@ class ActNorm(ShapedLayer):
             y = torch.addcmul(shift, x, log_scale.exp())
         return y.to(dtype), self._at_every_site(log_scale.sum(), x)
 
+    def _is_due(self) -> bool:
+        """Whether this is the first training call. Export and `torch.func` make none."""
+        return (
+            self.pending
+            and self.training
+            and torch.is_grad_enabled()
+            and (torch.compiler.is_dynamo_compiling() or backend.is_plain())
+        )
+
     def _initialize(self, data: Tensor | None) -> None:
-        real = torch.compiler.is_dynamo_compiling() or backend.is_plain()  # no export or torch.func
-        if not (self.training and torch.is_grad_enabled() and real):
-            return
         if data is not None and data.numel() == 0:
             return
         with torch.no_grad():

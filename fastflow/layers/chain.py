@@ -39,7 +39,7 @@ class Chain(nn.Module):
 
     def run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         """Apply the layers in either direction."""
-        layers = list(self.layers)
+        layers: list[Any] = list(self.layers)
         if inverse:
             layers.reverse()
         recompute = self.checkpoint and can_checkpoint()

@@ -25,6 +25,11 @@ class GlowSteps(Chain):
         couplings, linears, norms = layers[0::3], layers[1::3], layers[2::3]
         if not _can_fold(linears, norms):
             return super().run(x, context, inverse)
+        for norm in norms:
+            if norm._is_due():
+                if inverse:  # each needs the output of the layers before it
+                    return super().run(x, context, inverse)
+                norm._initialize(None)
 
         dim, dtype = norms[0].channel_dim, torch.promote_types(x.dtype, norms[0].loc.dtype)
         norms[0]._batch_shape(x)
@@ -58,10 +63,10 @@ def _step(
 
 
 def _can_fold(linears: Sequence[Any], norms: Sequence[Any]) -> bool:
-    """Whether nobody has replaced or hooked these layers, and none waits for its first batch."""
+    """Whether nobody has replaced or hooked these layers."""
     return (
         all(type(layer) is linear.LULinear for layer in linears)
-        and all(type(layer) is actnorm.ActNorm and not layer.pending for layer in norms)
+        and all(type(layer) is actnorm.ActNorm for layer in norms)
         and all(backend.is_unhooked(layer) for layer in (*linears, *norms))
     )
 

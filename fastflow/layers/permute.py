@@ -25,7 +25,7 @@ class Permute(ShapedLayer):
         count = self.shape[0]
         given = torch.randperm(count) if order is None else inputs.as_tensor(order, "order")
         if given.ndim != 1 or sorted(given.tolist()) != list(range(count)):
-            raise ValueError(f"Expected an order with each of 0 to {count - 1} once; got {order}.")
+            raise ValueError(f"Expected an order with each of 0 to {count - 1} once; got {given}.")
         self.register_buffer("order", torch.empty(count, dtype=torch.long).copy_(given))
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
