@@ -40,7 +40,7 @@ def run(rank, size):
     case("table", conditional, ff.fit, x, context, weights=weights, batch_size=31, lr=0.02)
     case("actnorm", normalised, ff.fit, x, epochs=2, batch_size=21, validation=0)
     case("image", lambda: ff.ImageFlow((1, 4, 4), levels=17, **SMALL), ff.fit, images, epochs=2)
-    case("density", lambda: ff.RealNVP(2, **SMALL), ff.fit_density, gaussian, steps=60, lr=0.03)
+    case("density", lambda: ff.RealNVP(2, **SMALL), ff.fit_density, gaussian, steps=200, lr=0.03)
     shard = x[:70] if rank == 0 else x[70:]
     loaders = {
         "shards": DataLoader(x if size == 1 else shard, 8),
