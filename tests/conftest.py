@@ -52,6 +52,7 @@ def tile_threads(monkeypatch):
     def resize(least, most):
         monkeypatch.setattr(layout, "MIN_THREADS", least)
         monkeypatch.setattr(layout, "MAX_THREADS", most)
+        monkeypatch.setattr(layout, "SHARED_BYTES", 2**30)
         launch._plan.cache_clear()
 
     yield resize

@@ -167,6 +167,7 @@ def test_the_input_is_left_alone(case):
 
 def test_saving_round_trips(case):
     inputs = case.inputs(3)
+    case.layer(*inputs)  # the first call initialises an ActNorm
     wanted = case.layer(*inputs)
     file = io.BytesIO()
     torch.save(case.layer.state_dict(), file)
@@ -175,7 +176,7 @@ def test_saving_round_trips(case):
     loaded = case.make().double()
     loaded.load_state_dict(torch.load(file, weights_only=True))
     for twin in loaded, pickle.loads(pickle.dumps(case.layer)), copy.deepcopy(case.layer):
-        assert_close(twin(*inputs), wanted, rtol=1e-13, atol=1e-13)
+        assert_close(twin(*inputs), wanted, rtol=0, atol=0)
         randomize(twin)
     assert_close(case.layer(*inputs), wanted, rtol=0, atol=0)
 
