@@ -97,4 +97,6 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def sum_event(x: Tensor, event_ndim: int) -> Tensor:
     """Sum the last ``event_ndim`` dimensions, in at least float32."""
     dtype = wide(x.dtype)
+    if event_ndim == 1 and x.dtype is dtype:  # the usual case, and the cheapest call
+        return x.sum(-1)
     return x.sum(tuple(range(-event_ndim, 0)), dtype=dtype) if event_ndim else x.to(dtype)
