@@ -118,19 +118,19 @@ def is_plain(*tensors: Tensor) -> bool:
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling this module would do nothing but run its class's methods."""
     everywhere = nn.modules.module
-    attributes = module.__dict__
+    attributes = module.__dict__  # quicker than attributes, as modules define __getattr__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        attributes["_forward_hooks"]
+        or attributes["_forward_pre_hooks"]
+        or attributes["_backward_hooks"]
+        or attributes["_backward_pre_hooks"]
         or everywhere._global_forward_hooks
         or everywhere._global_forward_pre_hooks
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
         or "forward" in attributes
         or "inverse" in attributes
-        or module._compiled_call_impl is not None
+        or attributes.get("_compiled_call_impl") is not None
     )
 
 
@@ -142,8 +142,13 @@ def modules(root: nn.Module) -> list[nn.Module]:
     return found
 
 
+def child(module: nn.Module, name: str) -> Any:
+    """A submodule, in a tenth of the time that reading it as an attribute takes."""
+    return module._modules[name]
+
+
 def weight_and_bias(layer: nn.Linear) -> tuple[Tensor, Tensor | None]:
-    """A linear layer's parameters, in a tenth of the time that reading its attributes takes."""
+    """A linear layer's parameters, likewise."""
     found: dict[str, Any] = layer._parameters
     return (found["weight"], found["bias"]) if len(found) == 2 else (layer.weight, layer.bias)
 

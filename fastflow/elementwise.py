@@ -34,7 +34,7 @@ def tanh(x: Tensor, gain: float, height: float) -> Tensor:
     """height · tanh(gain · x). A sigmoid is quicker, but its error near 0 grows with the height."""
     if not _is_eager_float32(x):
         return torch.tanh(x * gain) * height
-    if x.numel() < LARGE or height > 4:
+    if x.numel() < LARGE or abs(height) > 4:
         return (x if gain == 1 else x * _float32(gain)).tanh() * _float32(height)
     return _float32(-height).add((x * _float32(2 * gain)).sigmoid_(), alpha=2 * height)
 

@@ -21,6 +21,10 @@ class ScaleMap(ABC):
     @abstractmethod
     def __call__(self, raw: Tensor) -> Tensor: ...
 
+    def negated(self, raw: Tensor) -> Tensor:
+        """−s, for the inverse."""
+        return -self(raw)
+
     def scale(self, raw: Tensor) -> Tensor | None:
         """exp(s), if the map computes that first and then takes its logarithm."""
         return None
@@ -43,6 +47,9 @@ class Tanh(_Bounded):
 
     def __call__(self, raw: Tensor) -> Tensor:
         return tanh(raw, self.slope / self.bound, self.bound)
+
+    def negated(self, raw: Tensor) -> Tensor:
+        return tanh(raw, self.slope / self.bound, -self.bound)
 
 
 class Atan(_Bounded):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -53,17 +53,20 @@ class Affine(Transform):
         raw, shift = parts
         if self.shift_gain != 1:
             shift = shift * scalar(self.shift_gain, shift)
-        scale_map = self.scale_map
-        scale = scale_map.scale(raw) if isinstance(scale_map, scales.ScaleMap) else None
-        if scale is not None:
+        scale_map: Any = self.scale_map
+        known = type(scale_map) in scales.FUSED
+        if known and (scale := scale_map.scale(raw)) is not None:
             if inverse:
                 return (x - shift) / scale, -scale.log()
             return torch.addcmul(shift, x, scale), scale.log()
-        log_scale = raw if scale_map is None else scale_map(raw)
         if inverse:
-            log_scale = -log_scale
-            return (x - shift) * log_scale.exp(), log_scale
-        return torch.addcmul(shift, x, log_scale.exp()), log_scale
+            log_slope = scale_map.negated(raw) if known else -self._log_scale(raw)
+            return (x - shift) * log_slope.exp(), log_slope
+        log_slope = self._log_scale(raw)
+        return torch.addcmul(shift, x, log_slope.exp()), log_slope
+
+    def _log_scale(self, raw: Tensor) -> Tensor:
+        return raw if self.scale_map is None else self.scale_map(raw)
 
     def constants(self) -> dict[str, object]:
         known = self.scale_map

@@ -1,5 +1,6 @@
 """The coupling operation on a conditioner's output, whose parameters are chunked."""
 
+import torch
 from torch import Tensor
 
 from fastflow.functional.coupling import couple
@@ -19,7 +20,11 @@ def couple_elements(
 ) -> tuple[Tensor, Tensor]:
     """The same for features on a CPU, where it is quicker to leave the logdet's sum for later."""
     if output.is_contiguous():
-        return couple(transform, x, transform.chunks(output), None, inverse, 0)
+        parts = transform.chunks(output)
+        if x.dtype is output.dtype is torch.float32:  # `couple` would have nothing to do
+            transform, fusable = transform.fusable(parts, None)
+            return transform.formula(x, transform.unpack(fusable), inverse)
+        return couple(transform, x, parts, None, inverse, 0)
     # The rows are probably innermost, and the formula is quickest in the order of the memory.
     # Flattening brings x, and the gradients too, into that order.
     rows, size = x.shape

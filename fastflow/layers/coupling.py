@@ -134,7 +134,10 @@ class Coupling(nn.Module):
     def _condition(self, seen: Tensor, x: Tensor, context: Tensor | None) -> Tensor:
         """The parameters for ``x`` that the conditioner makes of ``seen``."""
         count = self.transform.count
-        output = self.conditioner(seen) if context is None else self.conditioner(seen, context)
+        conditioner = backend.child(self, "conditioner")
+        if type(conditioner) is nets.MLP and backend.is_unhooked(conditioner):
+            conditioner = conditioner.forward
+        output = conditioner(seen) if context is None else conditioner(seen, context)
         rows, slices, *space = x.shape
         expected = (rows, count * slices, *space)
         if not isinstance(output, Tensor) or output.shape != expected:

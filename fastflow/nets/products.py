@@ -29,10 +29,10 @@ def relu_network(x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
     if not (x.is_cpu and x.ndim == 2 and backend.is_plain(x)):
         return _run(x, parameters, F.linear)
     recorded, rows = torch.is_grad_enabled(), x.shape[0]
-    largest = max(map(Tensor.numel, parameters))
+    largest = max(map(Tensor.numel, parameters[::2]))
     least = MIN_WORK_WITH_GRAD if recorded else MIN_WORK
     if largest < MIN_WEIGHT or rows * largest < least or not _takes_onednn(x, *parameters):
-        return (_run if recorded else _run_in_blocks)(x, parameters, F.linear)
+        return (_run if recorded or rows < BLOCK_ROWS else _run_in_blocks)(x, parameters, F.linear)
 
     # oneDNN generates code for each new shape. Rounding up to five binary digits leaves few.
     extra = -rows % 2 ** max(rows.bit_length() - 5, 0)
@@ -55,9 +55,7 @@ def _takes_onednn(*tensors: Tensor) -> bool:
 
 
 def _run_in_blocks(x: Tensor, parameters: Sequence[Tensor], linear: Linear) -> Tensor:
-    if x.shape[0] < 2 * BLOCK_ROWS:
-        return _run(x, parameters, linear)
-    return torch.cat([_run(block, parameters, linear) for block in _blocks(x, 0)])
+    return _join([_run(block, parameters, linear) for block in _blocks(x, 0)], 0)
 
 
 def _run(x: Tensor, parameters: Sequence[Tensor], linear: Linear) -> Tensor:
