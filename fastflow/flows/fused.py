@@ -29,6 +29,7 @@ def suits(net: Any, device: torch.device) -> bool:
     """
     return (
         _has_tf32(device)
+        and net.half <= 16
         and max((2 * net.half + net.context, *net.hidden)) <= 64
         and len(net.kept) * (2 * len(net.hidden) + 3) <= 480
     )

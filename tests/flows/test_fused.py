@@ -104,8 +104,7 @@ def check(flow, launched, rows=5):
         (32, 0, 8, (64, 64)),
         (5, 2, 2, ()),
         (7, 56, 2, (40,)),
-        (63, 0, 3, (64,)),
-        (64, 0, 3, (64, 64)),
+        (31, 32, 3, (64,)),
     ],
 )
 def test_sizes(features, context, layers, hidden, launched):
@@ -413,7 +412,10 @@ def test_an_unchanged_flow_is_described_once(monkeypatch):
         lambda: small(100_003, hidden=(2,)),
         lambda: small(hidden=(65,)),
         lambda: small(context=57),
-        lambda: small(33, 1),
+        lambda: small(32, 33),
+        lambda: small(33),
+        lambda: small(63),
+        lambda: small(64),
         lambda: small(layers=161, hidden=()),
         lambda: small().double(),
         lambda: small().bfloat16(),
@@ -474,7 +476,7 @@ def test_copies_and_saved_states_know_nothing_of_the_kernel(launched):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("features", "context"), [(1, 5), (2, 0), (3, 50), (16, 0), (31, 5), (32, 32), (64, 0)]
+    ("features", "context"), [(1, 5), (2, 0), (3, 50), (16, 0), (31, 5), (32, 32)]
 )
 def test_later_launches_match_the_first(features, context, launched):
     flow = perturb(ff.RealNVP(features, context), 0.1)
@@ -511,8 +513,8 @@ def test_side_stream_and_graph_replay_without_a_sync(launched):
 def test_over_two_billion_elements(launched):
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GB")
-    flow = small(64)
-    x, log_prob = flow.rsample_and_log_prob(2**25 + 3)
+    flow = small(32)
+    x, log_prob = flow.rsample_and_log_prob(2**26 + 3)
     close(flow.log_prob(x)[-5:], exact(flow).log_prob(x[-5:]))
     close(log_prob[-5:], exact(flow).log_prob(x[-5:]))
     assert len(launched) == 2

@@ -65,7 +65,7 @@ def test_fits_at_the_edges_of_the_rule(target, call, sizes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", SHARED_KB)
-@pytest.mark.parametrize(("features", "context"), [(63, 0), (31, 31), (15, 47)])
+@pytest.mark.parametrize(("features", "context"), [(31, 31), (15, 47)])
 def test_fits_at_the_largest(target, features, context):
     check_resources(target, sample, {"features": features, "context": context, "shuffled": True})
 
