@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """A whole flow of affine couplings with their MLPs, for a block of rows that stays on the chip.
 
 A sample is held as a layer's kept and moved parts, each padded with zeros to the same width.
