@@ -68,6 +68,7 @@ def draw(flow, parameters, measured, path):
             ax.plot([], [], color=color, linestyle=style, label=label)
         ax.plot(*truth, "*", markersize=12, label="true parameters")
         ax.set(xlabel="mean", ylabel="precision")
+        ax.locator_params(nbins=5)
     figure.legend(*ax.get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=110)
 

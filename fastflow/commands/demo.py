@@ -77,7 +77,7 @@ def gaussian_log_likelihood(train: Tensor, test: Tensor) -> float:
 def arcs(x: Tensor) -> Tensor:
     """Two parabolas that face each other. The upper one has twice the mass of the lower."""
     along, across = x.unbind(-1)
-    bend = 2.5 - 0.3 * along.square()
+    bend = 2.5 - 0.15 * along.square()
     upper, lower = ((across - centre) / 0.3 for centre in (bend, -bend))
     return torch.logaddexp(math.log(2) - upper**2 / 2, -(lower**2) / 2) - along**2 / 2
 
@@ -111,6 +111,7 @@ def _draw(path: Path, real: Tensor, drawn: Tensor, history: History, sampler: Fl
     density = arcs(torch.stack(torch.meshgrid(xs, ys, indexing="xy"), -1)).exp().numpy()
     axes["d"].imshow(density, extent=EXTENT, origin="lower", aspect="auto", cmap="Blues")
     axes["d"].set_title("A known density")
-    axes["e"].scatter(*sampler.sample(5000).cpu().numpy().T, s=3, alpha=0.4, linewidths=0)
+    along, across = sampler.sample(5000).cpu().numpy().T
+    axes["e"].scatter(along, across, s=3, alpha=0.4, linewidths=0)
     axes["e"].set(title="Samples of SplineFlow, fitted to it", xlim=EXTENT[:2], ylim=EXTENT[2:])
     figure.savefig(path, dpi=110)

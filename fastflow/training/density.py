@@ -15,6 +15,8 @@ from fastflow.training.target import LogDensity, Target
 
 FIRST_POWER = 0.02
 """Annealing raises the density to a power that grows from this to 1 over half of the steps."""
+ANNEALED_WIDTHS = (3, 20)
+"""Annealing starts from a region of about this many standard deviations of one mode."""
 FENCE = 10.0
 """The width, in units of the target's region, of a Gaussian that fades as that power grows.
 
@@ -65,7 +67,7 @@ def fit_density(
         if flow.context_shape is not None:
             raise ValueError(f"Expected a flow without context; got one of {flow.context_shape}.")
         scaling = Scaling(flow)
-        target = Target(log_density, scaling)
+        target = Target(log_density, scaling, ANNEALED_WIDTHS if anneal else (1, 1))
         if scaling.data is not None and scaling.is_new(None):
             scaling.data.set(target.centre, target.width)
 

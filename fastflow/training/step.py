@@ -31,7 +31,8 @@ class Step:
     ) -> None:
         trained = [(name, p) for name, p in objective.named_parameters() if p.requires_grad]
         trained.sort(key=lambda item: item[1].ndim < 2)
-        self.names, self.parameters = [name for name, _ in trained], [p for _, p in trained]
+        self.names = [name for name, _ in trained]
+        self.parameters: list[Tensor] = [p for _, p in trained]
         self.objective = DistributedDataParallel(objective) if ranks.size() > 1 else objective
         self.capturable, self.max_norm = capturable, max_norm
         objective.zero_grad()

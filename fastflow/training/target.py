@@ -14,8 +14,6 @@ LogDensity = Callable[[Tensor], Tensor]
 
 SAMPLES = 64
 ITERATIONS = 120
-WIDTHS = (3.0, 50.0)
-"""The least and most that a region's width may be, in standard deviations of one mode."""
 
 
 class Target:
@@ -24,16 +22,19 @@ class Target:
     The region is given in the coordinates inside any bounds. It is the standard normal's wherever
     that suits the target, since the one mode that is looked at may have others around it.
 
+    Args:
+        widths: The least and the most width of the region, in standard deviations of that mode.
+
     Attributes:
         centre, width: The region, element by element.
     """
 
-    def __init__(self, log_density: LogDensity, scaling: Scaling) -> None:
+    def __init__(self, log_density: LogDensity, scaling: Scaling, widths: tuple[int, int]) -> None:
         if not callable(log_density):
             raise TypeError(f"Expected a callable log_density; got {type(log_density).__name__}.")
         self.log_density, self.scaling = log_density, scaling
         mean, spread = ranks.from_first([value.cpu() for value in self._fit_gaussian()])
-        width = torch.ones_like(spread).clamp(spread * WIDTHS[0], spread * WIDTHS[1])
+        width = torch.ones_like(spread).clamp(spread * widths[0], spread * widths[1])
         centre = mean.where(mean.abs() > 3 * width, 0)
         self.centre, self.width = (value.to(scaling.flow.anchor) for value in (centre, width))
 
@@ -61,8 +62,8 @@ class Target:
         half = flow.anchor.new_empty((SAMPLES // 2, *flow.shape), dtype=dtype).normal_()
         noise = torch.cat([half, -half])
         mean, log_spread = (torch.zeros_like(half[0], requires_grad=True) for _ in range(2))
-        groups = [{"params": [mean], "step_sizes": (0, math.inf)}, {"params": [log_spread]}]
-        optimizer = torch.optim.Rprop(groups, lr=0.1, step_sizes=(0, 1))
+        optimizer = torch.optim.Rprop([log_spread], lr=0.1, step_sizes=(0, 1))
+        optimizer.add_param_group({"params": [mean], "step_sizes": (0, math.inf)})
         best, found = math.inf, (torch.zeros_like(mean), torch.ones_like(mean))
         for iteration in range(ITERATIONS):
             spread = log_spread.exp()

@@ -31,10 +31,11 @@ def assert_log_z(history, exact, ess):
     assert abs(history.log_z - exact) < 3 * history.log_z_error < 0.05
 
 
+@pytest.mark.parametrize("anneal", [True, False])
 @pytest.mark.parametrize("kind", [ff.RealNVP, ff.SplineFlow])
-def test_a_target_far_from_the_standard_normal(kind):
+def test_a_target_far_from_the_standard_normal(kind, anneal):
     target = Normal(torch.tensor([1000.0, 0.0]), torch.tensor([10.0, 1e-3]))
-    history = fit(small(kind), lambda x: target.log_prob(x).sum(1) + 7, lr=2e-2, anneal=False)
+    history = fit(small(kind), lambda x: target.log_prob(x).sum(1) + 7, lr=2e-2, anneal=anneal)
     assert_log_z(history, 7, ess=0.7)
 
 

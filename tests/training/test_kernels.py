@@ -16,7 +16,7 @@ def both_ways(run):
     return results
 
 
-@pytest.mark.parametrize("kind", [ff.RealNVP, ff.SplineFlow])
+@pytest.mark.parametrize("kind", [ff.RealNVP, pytest.param(ff.SplineFlow, marks=pytest.mark.slow)])
 def test_some_steps_on_the_digits(kernels, kind):
     pytest.importorskip("sklearn")
     data = digits()[0][:16]
