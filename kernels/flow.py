@@ -1,4 +1,3 @@
-# mypy: allow-untyped-defs
 """A whole flow of affine couplings with their MLPs, for a block of rows that stays on the chip.
 
 A sample is held as a layer's kept and moved parts, each padded with zeros to the same width.
@@ -24,12 +23,25 @@ SHORTEST_DOT = tl.constexpr(16)
     ]
 )  # fmt: skip
 def whole_flow(
-    X, LogProb, Context,
-    rows: tl.int64, x_row: tl.int64, x_column: tl.int64,
-    context_rows: tl.int64, context_row: tl.int64, context_column: tl.int64,
-    Scaling, ContextScaling, Orders, Weights, Biases,
-    NET: tl.constexpr, INVERSE: tl.constexpr, TF32: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    X: tl.tensor,
+    LogProb: tl.tensor,
+    Context: tl.tensor,
+    rows: tl.int64,
+    x_row: tl.int64,
+    x_column: tl.int64,
+    context_rows: tl.int64,
+    context_row: tl.int64,
+    context_column: tl.int64,
+    Scaling: tl.tuple,
+    ContextScaling: tl.tuple,
+    Orders: tl.tuple,
+    Weights: tl.tuple,
+    Biases: tl.tuple,
+    NET: tl.constexpr,
+    INVERSE: tl.constexpr,
+    TF32: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Write the flow's log-density at X or, going forward, turn X into samples in place.
 
     Layers come in the order of their use. LogProb and Context may be None, and a scaling is None
@@ -66,9 +78,15 @@ def whole_flow(
 
 @triton.jit
 def _couplings(
-    x, context, Orders, Weights, Biases,
-    NET: tl.constexpr, INVERSE: tl.constexpr, TF32: tl.constexpr,
-):  # fmt: skip
+    x: tl.tensor,
+    context: tl.tensor,
+    Orders: tl.tuple,
+    Weights: tl.tuple,
+    Biases: tl.tuple,
+    NET: tl.constexpr,
+    INVERSE: tl.constexpr,
+    TF32: tl.constexpr,
+) -> tl.tuple:
     """From the first layer's slots to the last one's, with the logdet."""
     kept, moved = _unzip(x)
     logdet = tl.zeros([x.shape[0]], tl.float32)
@@ -89,7 +107,16 @@ def _couplings(
 
 
 @triton.jit
-def _mlp(kept, count, context, Weights, Biases, layer, NET: tl.constexpr, TF32: tl.constexpr):
+def _mlp(
+    kept: tl.tensor,
+    count: tl.tensor,
+    context: tl.tensor,
+    Weights: tl.tuple,
+    Biases: tl.tuple,
+    layer: tl.tensor,
+    NET: tl.constexpr,
+    TF32: tl.constexpr,
+) -> tl.tensor:
     """The raw log-scales in the even columns, and the shifts in the odd ones."""
     DEPTH: tl.constexpr = len(NET.hidden) + 1
     h = kept
@@ -118,7 +145,9 @@ def _mlp(kept, count, context, Weights, Biases, layer, NET: tl.constexpr, TF32: 
 
 
 @triton.jit
-def _product(h, Rows, real, inputs, TF32: tl.constexpr):
+def _product(
+    h: tl.tensor, Rows: tl.tensor, real: tl.tensor, inputs: tl.tensor, TF32: tl.constexpr
+) -> tl.tensor:
     """The products of ``h`` with each real row of ``inputs`` weights."""
     # Before sm_90, weights reach the tensor cores through registers, and 64 × 64 would spill.
     if h.shape[1] == 64 and not tl.target_info.cuda_capability_geq(9):
@@ -131,7 +160,9 @@ def _product(h, Rows, real, inputs, TF32: tl.constexpr):
 
 
 @triton.jit
-def _dot(h, Rows, real, inputs, TF32: tl.constexpr):
+def _dot(
+    h: tl.tensor, Rows: tl.tensor, real: tl.tensor, inputs: tl.tensor, TF32: tl.constexpr
+) -> tl.tensor:
     if h.shape[1] < SHORTEST_DOT:  # pad with copies, which meet zeros
         copies = tl.broadcast_to(h[:, None, :], h.shape[0], SHORTEST_DOT // h.shape[1], h.shape[1])
         h = copies.reshape(h.shape[0], SHORTEST_DOT)
@@ -149,7 +180,7 @@ def _dot(h, Rows, real, inputs, TF32: tl.constexpr):
 
 
 @triton.jit
-def _split(x):
+def _split(x: tl.tensor) -> tl.tuple:
     """x / 2¹³ as its leading 11 bits, which tf32 holds, and the rest.
 
     A sum with x has no room for the other 13 bits. Scaling down, rather than up, cannot overflow.
@@ -165,24 +196,26 @@ def _split(x):
 
 
 @triton.jit
-def _shuffled(SIZE: tl.constexpr):
+def _shuffled(SIZE: tl.constexpr) -> tl.tensor:
     i = tl.arange(0, SIZE)
     return i // 8 * 8 + i % 8 // 2 + i % 2 * 4
 
 
 @triton.jit
-def _unshuffle(h):
+def _unshuffle(h: tl.tensor) -> tl.tensor:
     return h.reshape(h.shape[0], h.shape[1] // 8, 4, 2).permute(0, 1, 3, 2).reshape(h.shape)
 
 
 @triton.jit
-def _unzip(x):
+def _unzip(x: tl.tensor) -> tl.tuple:
     """The even and the odd columns."""
     return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
 
 
 @triton.jit
-def _pick(values, layer, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1):
+def _pick(
+    values: tl.tuple, layer: tl.tensor, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1
+) -> tl.tensor:
     """``values[FIRST + layer * STEP]``, for a layer that is known only at run time."""
     value = values[FIRST]
     for i in tl.static_range(1, len(values) // STEP):
@@ -191,7 +224,7 @@ def _pick(values, layer, FIRST: tl.constexpr = 0, STEP: tl.constexpr = 1):
 
 
 @triton.jit
-def _features(Orders, layer, NET: tl.constexpr):
+def _features(Orders: tl.tuple, layer: tl.tensor, NET: tl.constexpr) -> tl.tensor:
     """The feature in each of a layer's slots, or −1 for padding."""
     count = _pick(_whole(NET.kept), layer)
     slot = tl.arange(0, 2 * NET.half)
@@ -201,20 +234,20 @@ def _features(Orders, layer, NET: tl.constexpr):
 
 
 @triton.jit
-def _regroup(x, old, new):
+def _regroup(x: tl.tensor, old: tl.tensor, new: tl.tensor) -> tl.tensor:
     """Move each feature from its old slot to its new one. Padding comes from padding."""
     source = tl.max(tl.where(new[:, None] == old[None, :], tl.arange(0, x.shape[1])[None, :], 0), 1)
     return tl.gather(x, tl.broadcast_to(source[None, :], x.shape), 1)
 
 
 @triton.jit
-def _locate(Rows, inside, column, stride):
+def _locate(Rows: tl.tensor, inside: tl.tensor, column: tl.tensor, stride: tl.tensor) -> tl.tuple:
     """The pointers to a tile, and which of them exist."""
     return Rows[:, None] + column[None, :] * stride, inside[:, None] & (column >= 0)[None, :]
 
 
 @triton.jit
-def _rescale(x, Scaling, column, INVERSE: tl.constexpr):
+def _rescale(x: tl.tensor, Scaling: tl.tuple, column: tl.tensor, INVERSE: tl.constexpr) -> tl.tuple:
     """x·scale + loc or its inverse, with the logdet."""
     logdet = 0.0
     if Scaling is not None:
@@ -229,16 +262,16 @@ def _rescale(x, Scaling, column, INVERSE: tl.constexpr):
 
 
 @triton.jit
-def _normal(u, NET: tl.constexpr):
+def _normal(u: tl.tensor, NET: tl.constexpr) -> tl.tensor:
     return -0.5 * tl.sum(u * u, 1) - NET.features * LOG_ROOT_TAU
 
 
 @triton.constexpr_function
-def _tile(size):
+def _tile(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)
 
 
 @triton.constexpr_function
-def _whole(values):
+def _whole(values: tuple) -> tuple:
     """A tuple as one constant. Triton 3.6 cannot pass a plain tuple on to another function."""
     return values

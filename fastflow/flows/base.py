@@ -10,6 +10,7 @@ from torch.distributions import Distribution, ExpTransform, Transform, constrain
 from torch.distributions.utils import lazy_property
 
 from fastflow import shapes
+from fastflow.elementwise import scalar
 
 _INVERSE = type(ExpTransform().inv)
 
@@ -23,7 +24,8 @@ class StandardNormal(nn.Module):
 
     def log_prob(self, u: Tensor) -> Tensor:
         squares = shapes.sum_event(u.to(shapes.wide(u.dtype)).square(), len(self.shape))
-        return squares * -0.5 - math.prod(self.shape) * math.log(2 * math.pi) / 2
+        constant = math.prod(self.shape) * math.log(2 * math.pi)
+        return (squares + scalar(constant, squares)) * scalar(-0.5, squares)
 
     def draw(self, batch: shapes.Shape, like: Tensor, differentiable: bool) -> Tensor:
         return torch.randn((*batch, *self.shape), dtype=like.dtype, device=like.device)
