@@ -15,7 +15,8 @@ TARGETS = {"affine": 1.5, "spline": 5} if device.KERNELS else {"affine": 1, "spl
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize(("library", "kind"), MODELS)
 def test_accelerate(race, plan, library, kind, job, side_size):
-    untouched, x = jobs.table(library, kind, side_size, plan.layers)
+    layers = max(plan.layers, 2)  # one of FrEIA's GLOW blocks
+    untouched, x = jobs.table(library, kind, side_size, layers)
     model = copy.deepcopy(untouched)
     report = ff.accelerate(model)
     assert report.replaced and not report.skipped, report
