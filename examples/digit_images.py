@@ -40,7 +40,7 @@ def main(path: str, epochs: int = 100) -> float:
     flow = ff.ImageFlow((1, 8, 8), context=10, levels=LEVELS, layers=4, hidden=(32, 32)).to(device)
     ff.fit(flow, images[train], labels[train], epochs=epochs)
     with torch.no_grad():
-        bits = flow.bits_per_dim(images[test], labels[test].to(device)).mean().item()
+        bits = flow.bits_per_dim(images[test].to(device), labels[test].to(device)).mean().item()
     print(f"{bits:.2f} bits per pixel on held-out digits")
 
     real = torch.stack([images[classes == digit][:COLUMNS, None] for digit in range(10)], 1)

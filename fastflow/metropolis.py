@@ -11,8 +11,8 @@ from fastflow import inputs, shapes
 from fastflow.flows.flow import Flow
 from fastflow.inputs import Data
 
-BATCH_ELEMENTS = 2**18
-"""Proposals are drawn, and passed to ``log_density``, in batches of about this many numbers."""
+BATCH_ELEMENTS, BATCH_ROWS = 2**18, 2**12
+"""The most in one batch of proposals. A likelihood's memory grows with its rows times its data."""
 
 
 @torch.no_grad()
@@ -45,7 +45,7 @@ def metropolis(
     (n,), (burn_in,) = shapes.as_shape(n, "n"), shapes.as_shape(burn_in, "burn_in", minimum=0)
     if batch := flow.distribution(context).batch_shape:
         raise ValueError(f"Expected a single context; got a batch of shape {tuple(batch)}.")
-    rows = max(1, BATCH_ELEMENTS // math.prod(flow.shape))
+    rows = min(max(1, BATCH_ELEMENTS // math.prod(flow.shape)), BATCH_ROWS)
     samples = flow.anchor.new_empty((n, *flow.shape))
     state, log_weight, accepted = flow.anchor.new_zeros((1, *flow.shape)), -math.inf, 0
 

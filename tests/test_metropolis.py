@@ -57,6 +57,12 @@ def test_a_target_may_write_into_its_argument():
     assert samples.min() < -1
 
 
+def test_a_target_gets_few_rows_at_a_time():
+    rows = []
+    metropolis(normal(), lambda x: rows.append(len(x)) or shifted(x), 10_000)
+    assert max(rows) == 4096
+
+
 def test_runs_in_evaluation_mode_and_restores_the_mode():
     norm = nn.BatchNorm1d(1)
     flow = ff.Flow(ff.AffineCoupling([1, 0], nn.Sequential(norm, nn.Linear(1, 2))), 2)

@@ -12,7 +12,7 @@ from fastflow.flows import blocks, fused
 from fastflow.flows.base import CustomBase, StandardNormal
 from fastflow.flows.conditioned import Conditioned, check_embedding
 from fastflow.inputs import Data
-from fastflow.layers.chain import check_layer
+from fastflow.layers.interface import check_layer
 
 
 class Flow(nn.Module):

@@ -1,7 +1,7 @@
 """A ready-made multi-scale flow for images."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from fastflow.layers.glow import GlowSteps
 from fastflow.layers.linear import LULinear
 from fastflow.layers.split import Split
 from fastflow.layers.squeeze import Squeeze
+
+BLOCK = 2**22
+"""The most pixels to check at once."""
 
 
 class ImageFlow(Flow):
@@ -72,39 +75,44 @@ class ImageFlow(Flow):
             transform = Conditioned(*parts, context=event, embedding=None, standardize=True)
         super().__init__(transform, shape, context=context)
         self.levels = levels
+        self._checked = False
 
     def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
         """The log-density at each point, or at a random point of a whole-number image's cell."""
-        x = self._arrange(x)
-        if x.is_floating_point():
-            if x.is_cpu and backend.is_plain(x):  # no GPU is made to wait
-                self._refuse_rescaled(x.detach())
-            return super().log_prob(x, context)
+        images = self._arrange(x)
+        if images.is_floating_point():
+            self._refuse_rescaled(images)
+        if not isinstance(x, Tensor):
+            images = images.to(self.anchor if images.is_floating_point() else self.anchor.device)
+        if images.is_floating_point():
+            return super().log_prob(images, context)
         # Integers reach `Dequantize` as they are, which converts one block of rows at a time.
-        self._as_input(x.new_empty(0), "x")  # checks the device
+        self._as_input(images.new_empty(0), "x")  # checks the device
         context, context_batch = self._as_context(context)
-        x = x.expand(*shapes.joint_batch(x.shape[: -len(self.shape)], context_batch), *self.shape)
+        batch = shapes.joint_batch(images.shape[: -len(self.shape)], context_batch)
+        x = images.expand(*batch, *self.shape)
         return self._run(x, context, True, lambda u, logdet: [self.base.log_prob(u) + logdet])[0]
 
     def bits_per_dim(self, images: Data, context: Data | None = None) -> Tensor:
         """Each image's −log₂ probability per pixel and channel: on average, an upper bound."""
-        log_prob = self.log_prob(self.as_images(images).to(self.anchor.device), context)
-        return log_prob / (-math.log(2) * math.prod(self.shape))
+        self.as_images(images)
+        return self.log_prob(images, context) / (-math.log(2) * math.prod(self.shape))
 
     def quantize(self, x: Tensor) -> Tensor:
         """Round samples to images: uint8 for up to 256 levels, and int64 beyond."""
         return self.transform[-1].quantize(x)  # type: ignore[index]
 
     def as_images(self, images: Data) -> Tensor:
-        """A tensor of shape (..., channels, *space), checked to hold pixel values."""
+        """A tensor of shape (*batch, channels, *space), checked to hold pixel values.
+
+        It has a batch dimension, since (1, *space) may be a grey image that is alone in its batch.
+        """
         images = self._arrange(images)
-        rows = images.detach().reshape(-1, *self.shape)
-        for block in rows.split(max(1, 2**22 // math.prod(self.shape))):
-            block = block.to(shapes.wide(block.dtype))
+        for block in self._blocks(images):
             wrong = block[block != self.quantize(block)]
             if len(wrong):
-                raise ValueError(self._not_pixels(wrong[0].item()))
-        return images
+                raise self._not_pixels(wrong[0].item())
+        return images if images.ndim > len(self.shape) else images[None]
 
     def _arrange(self, images: Data) -> Tensor:
         """Take channels in the last dimension, or no channel dimension for a single one, too."""
@@ -112,8 +120,6 @@ class ImageFlow(Flow):
             x = torch.from_numpy(np.require(images, requirements=["C", "W"]))
         else:
             x = inputs.as_tensor(images, "the images")
-        if not isinstance(images, Tensor):
-            x = x.to(self.anchor.device)
         (channels, *space), ndim = self.shape, len(self.shape)
         if x.shape[-ndim:] != self.shape:
             if x.shape[-ndim:] == (*space, channels):
@@ -123,15 +129,27 @@ class ImageFlow(Flow):
         shapes.batch_shape(x, self.shape, "images")
         return x
 
-    def _refuse_rescaled(self, x: Tensor) -> None:
-        """Images divided by 255 are valid points, but nobody means them as nearly black ones."""
-        if x.numel() and 0 <= x.min() <= x.max() <= 1:
-            pixels, fractions = x.double() * (self.levels - 1), x[x != x.round()]
-            if len(fractions) and (pixels - pixels.round()).abs().max() < 1e-4:
-                raise ValueError(self._not_pixels(fractions[0].item()))
+    def _blocks(self, images: Tensor) -> Iterator[Tensor]:
+        rows = images.detach().reshape(-1, *self.shape)
+        for block in rows.split(max(1, BLOCK // math.prod(self.shape))):
+            yield block.to(shapes.wide(block.dtype))
 
-    def _not_pixels(self, value: float) -> str:
-        return (
+    def _refuse_rescaled(self, x: Tensor) -> None:
+        """Images scaled to [0, 1] are valid points, but nobody means them as nearly black ones.
+
+        By chance, a sample's pixels lie in that range about half of the time at most, so it takes
+        some dozens of them to tell. Only the first call makes a GPU wait for this.
+        """
+        if not backend.is_plain(x) or x.numel() < 32 or (self._checked and not x.is_cpu):
+            return
+        if x.amin() >= 0 and x.amax() <= 1:
+            for block in self._blocks(x):
+                if len(fractions := block[block != block.round()]):
+                    raise self._not_pixels(fractions[0].item())
+        self._checked = True
+
+    def _not_pixels(self, value: float) -> ValueError:
+        return ValueError(
             f"Expected pixels as whole numbers from 0 to {self.levels - 1}; got {value:g}. "
             f"For images scaled to [0, 1], pass (images * {self.levels - 1}).round()."
         )

@@ -28,7 +28,7 @@ class ActNorm(ShapedLayer):
 
     def __init__(self, shape: int | Sequence[int]) -> None:
         super().__init__(shape)
-        size = (self.shape[0], *[1] * len(self.shape[1:]))
+        size = self.shape[0]  # vectors, like biases, are spared by weight decay
         self.log_scale = nn.Parameter(torch.zeros(size))
         self.shift = nn.Parameter(torch.zeros(size))
         self.register_buffer("loc", torch.zeros(size))
@@ -45,11 +45,12 @@ class ActNorm(ShapedLayer):
         return self._run(x, inverse=True)
 
     def _run(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        self._batch_shape(x)
+        self._batch_shape(x, self.loc)
         if self._is_due():
             self._initialize(x if inverse else None)
         dtype = torch.promote_types(x.dtype, self.loc.dtype)
-        log_scale, shift = combine(self.log_scale, self.shift, self.scale, self.loc, dtype)
+        whole = combine(self.log_scale, self.shift, self.scale, self.loc, dtype)
+        log_scale, shift = (part.view(-1, *[1] * len(self.shape[1:])) for part in whole)
         if inverse:
             log_scale = -log_scale
             y = (x - shift) * log_scale.exp()
@@ -80,9 +81,8 @@ class ActNorm(ShapedLayer):
         values = data.movedim(self.channel_dim, 0).reshape(self.shape[0], -1)
         values = values.to(shapes.wide(values.dtype))
         values = values.where(values.isfinite(), torch.nan)
-        mean = values.nanmean(1, keepdim=True)
-        std = (values - mean).square().nanmean(1).sqrt().view_as(self.scale)
-        mean = mean.view_as(self.loc)
+        mean = values.nanmean(1)
+        std = (values - mean[:, None]).square().nanmean(1).sqrt()
         unset = ~(self.initialized | self.log_scale.any() | self.shift.any())
         varies = std > 16 * torch.finfo(values.dtype).eps * mean.abs()  # by more than rounding
         self.loc.copy_(mean.where(unset & mean.isfinite(), self.loc))

@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fastflow import backend
-from fastflow.layers.checkpoint import apply, can_checkpoint, checkpointed
+from fastflow.layers.checkpoint import can_checkpoint, checkpointed
 from fastflow.layers.coupling import AffineCoupling, SplineCoupling, run_couplings
+from fastflow.layers.interface import apply, check_layer
 from fastflow.layers.shaped import ShapedLayer
 
 
@@ -67,14 +68,6 @@ class Chain(nn.Module):
 
     def __setitem__(self, index: int, layer: nn.Module) -> None:
         self.layers[index] = check_layer(layer)
-
-
-def check_layer(layer: nn.Module) -> nn.Module:
-    if not isinstance(layer, nn.Module) or not callable(getattr(layer, "inverse", None)):
-        raise TypeError(
-            f"Expected a module with forward and inverse methods; got {type(layer).__name__}."
-        )
-    return layer
 
 
 def _saves_memory(layer: nn.Module) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastflow import backend
 from fastflow.layers.actnorm import ActNorm
+from fastflow.layers.interface import apply
 
 Apply = Callable[[nn.Module, Tensor, Tensor | None, bool], tuple[Tensor, Tensor]]
 
@@ -21,13 +22,6 @@ class _Step(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.how(self.layer, x, context, self.backwards)
-
-
-def apply(
-    layer: nn.Module, x: Tensor, context: Tensor | None, inverse: bool
-) -> tuple[Tensor, Tensor]:
-    """Run a layer in either direction."""
-    return layer.inverse(x, context) if inverse else layer(x, context)  # type: ignore[operator]
 
 
 def can_checkpoint() -> bool:

@@ -1,11 +1,12 @@
 """The map between pixel values and the real line."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastflow import backend, shapes
+from fastflow import shapes
 from fastflow.layers.bounds import Bounds
 from fastflow.layers.shaped import ShapedLayer
 
@@ -16,7 +17,7 @@ class Dequantize(ShapedLayer):
     Each whole number stands for the cell of width 1 around it. `inverse` first moves an image of
     whole numbers, of any dtype, to a uniformly random point of its cell, so that its log-density
     is on average a lower bound on the image's log-probability (Theis et al. 2016). Any other
-    image is such a point already. Under `torch.func`, only an integer dtype gets the noise.
+    image is such a point already.
 
     Args:
         shape: The event shape (channels, *space).
@@ -34,7 +35,7 @@ class Dequantize(ShapedLayer):
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map base to data, and return the output, which is not rounded, and its logdet."""
-        self._batch_shape(u)
+        self._batch_shape(u, self.bounds.low)
         x, log_slope = self.bounds(u.unsqueeze(-1))
         return x.squeeze(-1), shapes.sum_event(log_slope, len(self.shape))
 
@@ -42,13 +43,11 @@ class Dequantize(ShapedLayer):
         """Map data to base, and return the output and its logdet."""
         integer = isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex())
         x = x.to(shapes.wide(self.bounds.low.dtype)) if integer else x
-        self._batch_shape(x)
+        self._batch_shape(x, self.bounds.low)
         dtype = self.bounds.low.dtype if integer else x.dtype
         x = x.to(shapes.wide(dtype))  # 16 bits would round the noise away
-        if integer or backend.is_plain() or torch.compiler.is_compiling():
-            whole = (x == x.round()).all(tuple(range(self.channel_dim, 0)), keepdim=True)
-            noise = torch.rand(x.shape, dtype=x.dtype, device=x.device) - 0.5
-            x = torch.addcmul(x, noise, whole)
+        whole = (x == x.round()).all(tuple(range(self.channel_dim, 0)), keepdim=True)
+        x = torch.addcmul(x, _Noise.apply(x.detach()), whole)
         u, log_slope = self.bounds.inverse(x.unsqueeze(-1))
         return u.squeeze(-1).to(dtype), shapes.sum_event(log_slope, len(self.shape))
 
@@ -59,3 +58,19 @@ class Dequantize(ShapedLayer):
 
     def extra_repr(self) -> str:
         return f"shape={self.shape}, levels={self.levels}"
+
+
+class _Noise(torch.autograd.Function):
+    """Uniform noise of width 1, also under `vmap`, which by default refuses to draw any."""
+
+    @staticmethod
+    def forward(like: Tensor) -> Tensor:
+        return torch.rand(like.shape, dtype=like.dtype, device=like.device) - 0.5
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """Nothing is saved, as there is no gradient."""
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int], like: Tensor) -> tuple[Tensor, int]:
+        return _Noise.apply(like), in_dims[0]

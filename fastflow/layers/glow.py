@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from fastflow import backend, shapes
 from fastflow.layers import actnorm, linear
 from fastflow.layers.chain import Chain
-from fastflow.layers.checkpoint import apply, can_checkpoint, checkpointed
+from fastflow.layers.checkpoint import can_checkpoint, checkpointed
+from fastflow.layers.interface import apply
 
 
 class GlowSteps(Chain):
@@ -23,7 +24,7 @@ class GlowSteps(Chain):
     def run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         layers: list[Any] = list(self.layers)
         couplings, linears, norms = layers[0::3], layers[1::3], layers[2::3]
-        if not _can_fold(linears, norms):
+        if len(couplings) != len(norms) or not _can_fold(linears, norms):
             return super().run(x, context, inverse)
         for norm in norms:
             if norm._is_due():
@@ -32,7 +33,7 @@ class GlowSteps(Chain):
                 norm._initialize(None)
 
         dim, dtype = norms[0].channel_dim, torch.promote_types(x.dtype, norms[0].loc.dtype)
-        norms[0]._batch_shape(x)
+        norms[0]._batch_shape(x, norms[0].loc)
         matrices, biases, logdet = _fold(linears, norms, dtype, inverse)
         logdet = logdet * math.prod(x.shape[x.ndim + dim + 1 :])
         recompute = self.checkpoint and can_checkpoint()
@@ -82,7 +83,7 @@ def _fold(
     factors, pivots = stack(linears, "factors", "pivots")
     matrices, logdet = linear.compose(factors.to(shapes.wide(dtype)), pivots, inverse)
     log_scale, shift, scale, loc = stack(norms, "log_scale", "shift", "scale", "loc")
-    log_scale, shift = (t.flatten(1) for t in actnorm.combine(log_scale, shift, scale, loc, dtype))
+    log_scale, shift = actnorm.combine(log_scale, shift, scale, loc, dtype)
     if inverse:
         matrices = matrices / log_scale.exp()[:, None]
         return matrices, -(matrices * shift[:, None]).sum(-1), logdet - log_scale.sum()

@@ -43,7 +43,7 @@ class LULinear(ShapedLayer):
         return self._run(x, inverse=True)
 
     def _run(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
-        self._batch_shape(x)
+        self._batch_shape(x, self.pivots)
         dtype = torch.promote_types(x.dtype, self.factors.dtype)
         matrix, logdet = compose(self.factors.to(shapes.wide(dtype)), self.pivots, inverse)
         y = multiply(matrix, x, None, self.channel_dim)

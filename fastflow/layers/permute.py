@@ -37,7 +37,7 @@ class Permute(ShapedLayer):
         return self._select(x, self.order.argsort())
 
     def _select(self, x: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
-        logdet = x.new_zeros(self._batch_shape(x), dtype=shapes.wide(x.dtype))
+        logdet = x.new_zeros(self._batch_shape(x, order), dtype=shapes.wide(x.dtype))
         dim = self.channel_dim
         if x.stride(dim) == 1:  # channels-last stays so
             return x.movedim(dim, -1).index_select(-1, order).movedim(-1, dim), logdet

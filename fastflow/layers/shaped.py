@@ -24,9 +24,11 @@ class ShapedLayer(nn.Module):
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
 
-    def _batch_shape(self, x: Tensor) -> shapes.Shape:
-        """Check an input, and return its batch shape."""
+    def _batch_shape(self, x: Tensor, own: Tensor | None = None) -> shapes.Shape:
+        """Check an input, also against one of the layer's tensors, and return its batch shape."""
         shapes.check_floating(x)
+        if own is not None and own.device != x.device:
+            raise ValueError(f"Expected the layer on x's device, {x.device}; got {own.device}.")
         event = x.shape[self.channel_dim :]
         if event != self.shape and not (
             shapes.fits(self.shape, event) and event[0] == self.shape[0]
@@ -36,5 +38,5 @@ class ShapedLayer(nn.Module):
 
     def _at_every_site(self, logdet: Tensor, x: Tensor) -> Tensor:
         """Each sample's logdet, from the one that all of its sites share."""
-        batch = self._batch_shape(x)
+        batch = x.shape[: self.channel_dim]
         return (logdet * math.prod(x.shape[len(batch) + 1 :])).expand(batch)

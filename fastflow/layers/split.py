@@ -1,12 +1,12 @@
 """The multi-scale split, which lets half of the channels skip the coarser layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from fastflow import shapes
 from fastflow.functional.packing import merge
-from fastflow.layers.chain import check_layer
+from fastflow.layers.interface import apply, check_layer
 from fastflow.layers.shaped import ShapedLayer
 
 
@@ -33,18 +33,18 @@ class Split(ShapedLayer):
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map base to data, and return the output and its logdet."""
-        return self._run(self.layer, u, context)
+        return self._run(u, context, inverse=False)
 
     def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map data to base, and return the output and its logdet."""
-        return self._run(self.layer.inverse, x, context)  # type: ignore[arg-type]
+        return self._run(x, context, inverse=True)
 
-    def _run(
-        self, apply: Callable[..., tuple[Tensor, Tensor]], x: Tensor, context: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x)
         dim, half, ndim = self.channel_dim, self.shape[0] // 2, len(self.shape)
-        moved, logdet = apply(x.narrow(dim, half, self.shape[0] - half), context)
+        moved, logdet = apply(
+            self.layer, x.narrow(dim, half, self.shape[0] - half), context, inverse
+        )
         batch = moved.shape[:dim]  # a context may have enlarged it
         x, moved = shapes.as_rows(x, batch, ndim), shapes.as_rows(moved, batch, ndim)
         y = merge(x[:, :half], moved, slice(0, half, 1), slice(half, None, 1), x)

@@ -1,11 +1,11 @@
 """Trading space for channels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
 from fastflow import shapes
-from fastflow.layers.chain import check_layer
+from fastflow.layers.interface import apply, check_layer
 from fastflow.layers.shaped import ShapedLayer
 
 
@@ -47,22 +47,20 @@ class Squeeze(ShapedLayer):
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map base to data, and return the output and its logdet."""
-        return self._run(self.layer, u, context)
+        return self._run(u, context, inverse=False)
 
     def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Map data to base, and return the output and its logdet."""
-        return self._run(self.layer.inverse, x, context)  # type: ignore[arg-type]
+        return self._run(x, context, inverse=True)
 
-    def _run(
-        self, apply: Callable[..., tuple[Tensor, Tensor]], x: Tensor, context: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x)
         dims = len(self.shape) - 1
         if self.image_context:
             shapes.context_batch(context, self.image_context)
             assert context is not None
             context = _squeeze(context, dims)
-        y, logdet = apply(_squeeze(x, dims), context)
+        y, logdet = apply(self.layer, _squeeze(x, dims), context, inverse)
         return _unsqueeze(y, dims), logdet
 
 

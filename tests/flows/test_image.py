@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import fastflow as ff
 from fastflow.flows.image import ImageFlow
@@ -92,10 +93,25 @@ def test_samples():
     assert flow.bits_per_dim(images[:0], torch.randn(2)).shape == (0, 3)
 
 
-def test_integers_get_their_noise_under_vmap():
-    images = torch.randint(256, (3, 4, 4), dtype=torch.uint8).expand(2, 3, 4, 4)
-    first, second = torch.vmap(small().eval(), randomness="different")(images)
-    assert first != second
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_pixels_get_their_noise_under_torch_func(dtype):
+    flow, images = small().eval(), torch.randint(256, (3, 4, 4)).to(dtype).expand(2, 3, 4, 4)
+    torch.testing.assert_close(seeded(torch.vmap(flow), images), seeded(flow, images))
+
+    def loss(weights, image):
+        return torch.func.functional_call(flow, weights, (image,))
+
+    weights = dict(flow.named_parameters())
+    each = seeded(torch.vmap(torch.func.grad(loss), (None, 0)), weights, images)
+    expected = torch.autograd.grad(seeded(flow, images).sum(), list(weights.values()))
+    torch.testing.assert_close([g.sum(0) for g in each.values()], expected, atol=1e-3, rtol=1e-4)
+    assert not torch.equal(*next(iter(each.values())))
+
+
+def test_forward_mode():
+    flow, x = small().eval(), torch.randint(256, (1, 3, 4, 4)).float()
+    ways = torch.func.jacfwd, torch.func.jacrev
+    torch.testing.assert_close(*(seeded(way(flow), x) for way in ways))
 
 
 def test_many_images_in_blocks():
@@ -121,6 +137,12 @@ def test_fit_takes_bytes_with_constant_pixels():
     assert 1.5 < flow.bits_per_dim(images).mean() < 2.5  # the entropy is 1.5; new, it takes 8
     with pytest.raises(ValueError, match="whole numbers from 0 to 255"):
         ff.fit(flow, images / 255, progress=False)
+
+
+def test_fit_takes_a_last_batch_of_one_grey_image():
+    loader = DataLoader(torch.randint(256, (33, 4, 4)), batch_size=16)
+    history = ff.fit(small((1, 4, 4)), loader, epochs=1, validation=0, progress=False)
+    assert len(history.loss) == 3
 
 
 def test_checkpoint_changes_no_gradient():
@@ -152,9 +174,37 @@ def test_refuses_other_pixels(value):
         small(levels=17).bits_per_dim(images)
 
 
-def test_refusals():
+@pytest.mark.parametrize(
+    "rescale",
+    [
+        lambda x: x / 255,
+        lambda x: (x / 255).half(),
+        lambda x: x.numpy() / 256,
+        lambda x: (x + torch.rand(x.shape)) / 256,
+    ],
+)
+def test_refuses_rescaled_images(rescale):
     with pytest.raises(ValueError, match=r"\(images \* 255\).round\(\)"):
-        small().log_prob(torch.randint(256, (2, 3, 4, 4)) / 255)
+        small().log_prob(rescale(torch.randint(256, (2, 3, 4, 4))))
+
+
+def test_takes_binary_images_and_their_samples():
+    flow = small((1, 2), levels=2)
+    assert flow(torch.randint(2, (50, 1, 2)).float()).isfinite().all()
+    assert all(flow(x).isfinite() for x in flow.sample(50))
+
+
+def test_a_gpu_is_checked_until_its_first_good_batch(monkeypatch):
+    flow, images = small(), torch.randint(256, (2, 3, 4, 4)).float()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    with pytest.raises(ValueError, match="whole numbers"):
+        flow(images / 255)
+    flow(images)
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda _: pytest.fail("waited for the device"))
+    flow(images).sum().backward()
+
+
+def test_refusals():
     with pytest.raises(ValueError, match=r"images of shape \(\.\.\., 3, 4, 4\); got \(2, 4, 4\)"):
         small().log_prob(torch.zeros(2, 4, 4))
     with pytest.raises(ValueError, match=r"halve 3 times; got \(28, 28\)"):

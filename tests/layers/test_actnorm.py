@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fastflow as ff
 from fastflow.layers.actnorm import ActNorm
 from tests.helpers import randomize
 from tests.layers.jacobian import assert_bijection
@@ -81,6 +82,13 @@ def test_a_bad_row_does_not_poison_the_layer(junk):
     x = data()
     x[0] = junk
     assert is_standard(ActNorm(SHAPE).inverse(x)[0][1:])
+
+
+def test_weight_decay_does_not_hold_it_back():
+    flow = ff.Flow(ActNorm((1, 4)), (1, 4))
+    flow.log_prob(torch.randn(100, 1, 4))
+    ff.fit(flow, 5 * torch.randn(100, 1, 4), lr=0.05, epochs=100, weight_decay=2, progress=False)
+    assert flow.sample(1000).std() == pytest.approx(5, rel=0.15)
 
 
 def test_calls_read_no_value_on_the_host():

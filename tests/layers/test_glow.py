@@ -43,3 +43,9 @@ def test_honours_replaced_and_hooked_layers():
     hooked[2].register_forward_hook(lambda _, __, result: (result[0] + 1, result[1]))
     assert_equals_chain(replaced, x, inverse=False)
     assert_equals_chain(hooked, x, inverse=False)
+
+
+def test_honours_an_appended_layer():
+    chain = steps((4, 2))
+    chain.layers.append(Permute((4, 2)))
+    assert_equals_chain(chain, torch.randn(2, 4, 2).double(), inverse=True)

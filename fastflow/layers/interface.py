@@ -1,0 +1,25 @@
+"""What a layer must offer, and how one that holds it calls it."""
+
+from torch import Tensor, nn
+
+
+def check_layer(layer: nn.Module) -> nn.Module:
+    if not isinstance(layer, nn.Module) or not callable(getattr(layer, "inverse", None)):
+        raise TypeError(
+            f"Expected a module with forward and inverse methods; got {type(layer).__name__}."
+        )
+    return layer
+
+
+def apply(
+    layer: nn.Module, x: Tensor, context: Tensor | None, inverse: bool
+) -> tuple[Tensor, Tensor]:
+    """Run a layer in either direction."""
+    y, logdet = layer.inverse(x, context) if inverse else layer(x, context)  # type: ignore[operator]
+    # A column of logdets would broadcast with the other layers' rows. A constant may be one number.
+    if isinstance(logdet, Tensor) and logdet.shape not in (y.shape[: logdet.ndim], (1,)):
+        raise ValueError(
+            f"Expected {type(layer).__name__} to return one logdet for each sample of "
+            f"{tuple(y.shape)}; got shape {tuple(logdet.shape)}."
+        )
+    return y, logdet
