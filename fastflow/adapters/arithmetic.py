@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastflow import backend
+from fastflow.elementwise import LARGE
 from fastflow.functional.affine import Affine
 from fastflow.functional.packing import chunked, interleaved
 from fastflow.functional.transform import Parameters
@@ -17,6 +18,16 @@ def holds(output: Tensor, count: int, x: Tensor) -> bool:
     """
     shape = x.shape
     return len(shape) > 1 and output.shape == (shape[0], count * shape[1], *shape[2:])
+
+
+def is_small(x: Tensor) -> bool:
+    """Whether a library's own affine step, if it has few operations, is quicker than calling ours.
+
+    `use_backend` asks for ours whatever the size, as the check before each swap does.
+    """
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return False
+    return x.numel() < LARGE and x.itemsize >= 4 and backend.requested() == "auto"
 
 
 def raw_and_shift(affine: Affine, output: Tensor, by_pairs: bool = False) -> Parameters:
@@ -33,13 +44,13 @@ def raw_and_shift(affine: Affine, output: Tensor, by_pairs: bool = False) -> Par
     return parts[::-1] if affine.shift_first else parts
 
 
-def put(x: Tensor, dim: int, index: Tensor, part: Tensor) -> Tensor:
-    """A copy of ``x`` with one part replaced. On a CPU, scatter is far quicker than indexing."""
-    if trailing := x.ndim - 1 - dim:
-        index = index.view(-1, *[1] * trailing)
-    return x.scatter(
-        dim, index.expand_as(part), part if part.dtype == x.dtype else part.to(x.dtype)
-    )
+def merge(kept: Tensor, moved: Tensor, kept_at: Tensor, moved_at: Tensor, x: Tensor) -> Tensor:
+    """Both parts in a tensor like ``x``. On a CPU, scatter is far quicker than indexing."""
+    if x.ndim > 2:
+        kept_at, moved_at = (at.view(-1, *[1] * (x.ndim - 2)) for at in (kept_at, moved_at))
+    moved = moved if moved.dtype == x.dtype else moved.to(x.dtype)
+    whole = torch.empty_like(x).scatter(1, moved_at.expand_as(moved), moved)
+    return whole.scatter_(1, kept_at.expand_as(kept), kept)
 
 
 def add(x: Tensor, shift: Tensor, inverse: bool, batch_ndim: int = 1) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from numbers import Real
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from FrEIA.modules import coupling_layers
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import holds, raw_and_shift
+from fastflow.adapters.arithmetic import holds, is_small, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
-from fastflow.adapters.replacement import Replacement, Unsupported, stand_in
+from fastflow.adapters.replacement import Replacement, Unsupported, number, stand_in
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
 from fastflow.functional.transform import Parameters
@@ -61,12 +60,16 @@ class TwoCouplings(Replacement):
 
 class GLOWCouplingBlock(TwoCouplings, modules.GLOWCouplingBlock):
     def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
+        if is_small(x1):
+            return self.original._coupling1(self, x1, u2, rev)
         output = self.subnet2(u2)
         if x1.ndim == self.ndims + 1 and holds(output, 2, x1):
             return self._couple(x1, raw_and_shift(self._plan, output), rev)
         return stand_in(self, self.original, subnet2=lambda _: output)._coupling1(x1, u2, rev)
 
     def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
+        if is_small(x2):
+            return self.original._coupling2(self, x2, u1, rev)
         output = self.subnet1(u1)
         if x2.ndim == self.ndims + 1 and holds(output, 2, x2):
             return self._couple(x2, raw_and_shift(self._plan, output), rev)
@@ -75,6 +78,8 @@ class GLOWCouplingBlock(TwoCouplings, modules.GLOWCouplingBlock):
 
 class RNVPCouplingBlock(TwoCouplings, modules.RNVPCouplingBlock):
     def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
+        if is_small(x1):
+            return self.original._coupling1(self, x1, u2, rev)
         raw, shift = self.subnet_s2(u2), self.subnet_t2(u2)
         if x1.ndim == self.ndims + 1 and x1.shape == raw.shape == shift.shape:
             return self._couple(x1, (raw, shift), rev)
@@ -82,6 +87,8 @@ class RNVPCouplingBlock(TwoCouplings, modules.RNVPCouplingBlock):
         return theirs._coupling1(x1, u2, rev)
 
     def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
+        if is_small(x2):
+            return self.original._coupling2(self, x2, u1, rev)
         raw, shift = self.subnet_s1(u1), self.subnet_t1(u1)
         if x2.ndim == self.ndims + 1 and x2.shape == raw.shape == shift.shape:
             return self._couple(x2, (raw, shift), rev)
@@ -118,13 +125,13 @@ class AllInOneBlock(Replacement, modules.AllInOneBlock):
         return layer._affine(probe.points(None, 3, *space), output, rev=inverse)
 
     def _affine(self, x: Tensor, a: Tensor, rev: bool = False) -> Result:
-        if x.ndim != self.input_rank + 2 or not holds(a, 2, x):
+        if is_small(x) or x.ndim != self.input_rank + 2 or not holds(a, 2, x):
             return self.original._affine(self, x, a, rev)
         return couple(self._plan, x, raw_and_shift(self._plan, a), None, bool(rev), x.ndim - 1)
 
 
 def _clamp(layer: Any) -> float:
-    if not isinstance(layer.clamp, Real) or not 0 < float(layer.clamp) < math.inf:
+    if not 0 < number(layer.clamp, "clamp") < math.inf:
         raise Unsupported("its clamp is not a positive number")
     return float(layer.clamp)
 

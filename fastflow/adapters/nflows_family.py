@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import add, holds, put, raw_and_shift
+from fastflow.adapters.arithmetic import add, holds, is_small, merge, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
-from fastflow.adapters.replacement import Replacement, Unsupported
+from fastflow.adapters.replacement import Replacement, Unsupported, number
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
 from fastflow.functional.packing import interleaved, take
@@ -53,11 +53,13 @@ class Coupling(Replacement):
         if not usual or self.unconditional_transform is not None:
             # The library splits and merges, around the two methods below.
             return (self.original.inverse if inverse else self.original.forward)(self, x, context)
-        moved_at = self.transform_features
-        output = self.transform_net(take(x, self.identity_features), context)
+        kept_at, moved_at = self.identity_features, self.transform_features
+        kept = take(x, kept_at)
+        output = self.transform_net(kept, context)
         step = self._coupling_transform_inverse if inverse else self._coupling_transform_forward
         moved, logdet = step(take(x, moved_at), output)
-        return put(x, 1, moved_at, moved), logdet
+        # As in the library, what a conditioner does to its input in place reaches the result.
+        return merge(kept, moved, kept_at, moved_at, x), logdet
 
     def _coupling_transform_forward(self, inputs: Tensor, transform_params: Tensor) -> Result:
         result = self._couple(inputs, transform_params, False)
@@ -95,7 +97,8 @@ class AdditiveCoupling(Coupling):
 
 
 class SplineCoupling(Coupling):
-    options = (*SPLINE_OPTIONS, "num_bins", "transform_net", "_piecewise_cdf")
+    options = (*SPLINE_OPTIONS, "num_bins", "transform_net")
+    options += ("_coupling_transform", "_piecewise_cdf")
 
     @staticmethod
     def describe(layer: Any) -> Spline:
@@ -135,10 +138,14 @@ class AffineAutoregressive(Autoregressive):
 
     @staticmethod
     def describe(layer: Any) -> Affine:
-        return Affine(_scale_map(layer, scales.LogSoftplus(floor=float(layer._epsilon))))
+        return Affine(
+            _scale_map(layer, scales.LogSoftplus(floor=number(layer._epsilon, "_epsilon")))
+        )
 
     def _couple(self, x: Tensor, output: Tensor, inverse: bool) -> Result | None:
-        return _affine(self, x, output, inverse, by_pairs=True) if x.ndim == 2 else None
+        if x.ndim != 2 or is_small(x):
+            return None
+        return _affine(self, x, output, inverse, by_pairs=True)
 
 
 class SplineAutoregressive(Autoregressive):
@@ -223,18 +230,17 @@ def _describe_spline(layer: Any, bins: int, width: int) -> Spline:
     if layer.tails not in (None, "linear"):
         kind = repr(layer.tails) if isinstance(layer.tails, str) else "per-feature"
         raise Unsupported(f"{kind} tails are not covered")
-    if isinstance(layer.tail_bound, Tensor):
-        raise Unsupported("a tensor for tail_bound is not covered")
+    bound = number(layer.tail_bound, "tail_bound")
     if not 2 <= bins <= MAX_BINS:
         raise Unsupported(f"splines of 2 to {MAX_BINS} bins are covered, and it has {bins}")
     return Spline(
         int(bins),
-        low=-float(layer.tail_bound) if layer.tails else 0.0,
-        high=float(layer.tail_bound) if layer.tails else 1.0,
+        low=-bound if layer.tails else 0.0,
+        high=bound if layer.tails else 1.0,
         gain=1 / math.sqrt(width),
-        min_width=float(layer.min_bin_width),
-        min_height=float(layer.min_bin_height),
-        min_slope=float(layer.min_derivative),
+        min_width=number(layer.min_bin_width, "min_bin_width"),
+        min_height=number(layer.min_bin_height, "min_bin_height"),
+        min_slope=number(layer.min_derivative, "min_derivative"),
         slope_shift=0.0,
         free_ends=not layer.tails,
     )

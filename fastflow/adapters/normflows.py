@@ -17,6 +17,7 @@ from fastflow.adapters.probing import Probe
 from fastflow.adapters.replacement import Replacement, Unsupported, stand_in, subclasses
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
+from fastflow.shapes import sum_event
 
 SCALE_MAPS = {
     "exp": None,
@@ -71,7 +72,8 @@ class AffineCouplingBlock(Replacement, affine.AffineCouplingBlock):
 
     @staticmethod
     def describe(layer: Any) -> None:
-        return None
+        if any("checkerboard" in getattr(flow, "mode", "") for flow in layer.flows):
+            raise Unsupported("a checkerboard split is not covered, only the coupling inside it")
 
     @staticmethod
     def trial(layer: Any, probe: Probe, inverse: bool) -> Iterable[Tensor]:
@@ -101,20 +103,16 @@ def _chain(steps: Iterable[Any], z: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class MaskedAffineFlow(Replacement, affine.MaskedAffineFlow):
-    """Two networks see the whole input, with zeros where ``b`` is 0."""
-
-    options = ("b",)
+    """Two networks see ``b · z``. The mask is a weight, which may be soft, learnt or edited."""
 
     @staticmethod
     def describe(layer: Any) -> Affine:
-        if not ((layer.b == 0) | (layer.b == 1)).all():
-            raise Unsupported("its mask holds numbers other than 0 and 1")
         return Affine()
 
     @staticmethod
     def trial(layer: Any, probe: Probe, inverse: bool) -> Iterator[Tensor]:
         vars(layer).update(s=probe.conditioner(3), t=probe.conditioner(3))
-        for b in [torch.tensor([[0, 1, 0]]), torch.tensor([[[0, 1], [1, 0], [0, 1]]])]:
+        for b in [torch.tensor([[0, 1, 0]]), probe.normal(1, 3, 2)]:
             vars(layer).update(b=b)
             z = probe.points(None, *b.shape[1:])
             yield from layer.inverse(z) if inverse else layer.forward(z)
@@ -130,13 +128,11 @@ class MaskedAffineFlow(Replacement, affine.MaskedAffineFlow):
         kept = b * z
         log_scale, shift = self.s(kept), self.t(kept)
         if z.ndim == b.ndim > 1 and z.shape == kept.shape == log_scale.shape == shift.shape:
-            return couple(self._plan, z, (log_scale, shift), b.bool(), inverse, z.ndim - 1)
+            y, log_slope = couple(self._plan, z, (log_scale, shift), None, inverse, event_ndim=0)
+            moved = 1 - b
+            return torch.addcmul(kept, moved, y), sum_event(moved * log_slope, z.ndim - 1)
         theirs = stand_in(self, self.original, s=lambda _: log_scale, t=lambda _: shift)
         return theirs.inverse(z) if inverse else theirs.forward(z)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.original._load_from_state_dict(self, *args, **kwargs)
-        self._review()
 
 
 class MaskedAffineAutoregressive(

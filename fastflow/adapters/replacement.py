@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
@@ -33,9 +34,14 @@ class Replacement(nn.Module):
 
         def __getattr__(self, name: str) -> Any: ...
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """``type(layer)(...)`` builds one of the library's own layers."""
+        self.__class__ = _plain(type(self))
+        type(self).__init__(self, *args, **kwargs)
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if not issubclass(cls.__bases__[-1], Replacement):
+        if not hasattr(cls, "original") and not issubclass(cls.__bases__[-1], Replacement):
             cls.original = cls.__bases__[-1]
             cls.__name__ = cls.original.__name__
 
@@ -52,17 +58,16 @@ class Replacement(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name != "__class__" and name in self.options:
-            self._review()
+            # DataParallel assigns each submodule and buffer at every call, so be quick with those.
+            with suppress(Exception):
+                if isinstance(value, nn.Module | Tensor) and self.describe(self) == self._plan:
+                    return
+            review(self)
 
-    def _review(self) -> None:
-        """Follow a changed option, or else go back to the library's code."""
-        with suppress(Exception):
-            if not _overridden(self, self.options) and self.describe(self) == self._plan:
-                return
-        replacement = type(self)
-        if restore(self):
-            with suppress(Unsupported):
-                replace(self, replacement)
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        if name in self.options:
+            review(self)
 
 
 def subclasses(
@@ -77,14 +82,51 @@ def subclasses(
 
 def replace(layer: nn.Module, replacement: type[Replacement]) -> None:
     """Swap a layer's class, if the two classes give it the same values and gradients."""
-    if names := _overridden(layer, vars(layer)):
+    if names := _overridden(layer):
         raise Unsupported(f"its method {names[0]} is overridden on the instance")
+    vars(layer)["_plan"] = _checked_plan(layer, replacement)
+    layer.__class__ = replacement
+
+
+def review(layer: Replacement) -> None:
+    """Follow a replaced layer's present options, or else go back to the library's code."""
+    if not set(_overridden(layer)) & set(layer.options):
+        with suppress(Unsupported):
+            layer._plan = _checked_plan(layer, type(layer))
+            return
+    restore(layer)
+
+
+def restore(layer: nn.Module) -> None:
+    """Undo `replace`, if there is anything to undo."""
+    if isinstance(layer, Replacement):
+        del layer._plan
+        layer.__class__ = _plain(type(layer))
+
+
+def stand_in(layer: nn.Module, kind: type, **attributes: Any) -> Any:
+    """A shallow copy with another class's methods, in which these attributes hide its own."""
+    twin: Any = object.__new__(kind)
+    vars(twin).update(vars(layer), **attributes)
+    for name in _overridden(layer):
+        del vars(twin)[name]
+    return twin
+
+
+def number(value: object, name: str) -> float:
+    """An option for a plan. A tensor won't do: it could be trained, loaded or changed in place."""
+    if not isinstance(value, Real):
+        raise Unsupported(f"its {name} is a {type(value).__name__}, and only a number is covered")
+    return float(value)
+
+
+def _checked_plan(layer: nn.Module, replacement: type[Replacement]) -> Any:
     try:
         with probing.isolated():
             plan = replacement.describe(layer)
             theirs, ours = (
                 probing.results(partial(replacement.trial, stand_in(layer, kind, _plan=plan)))
-                for kind in (type(layer), replacement)
+                for kind in (replacement.original, replacement)
             )
             same = probing.agree(ours, theirs)
     except Unsupported:
@@ -93,25 +135,17 @@ def replace(layer: nn.Module, replacement: type[Replacement]) -> None:
         raise Unsupported(f"it could not be checked ({type(error).__name__}: {error})") from None
     if not same:
         raise Unsupported("its values or gradients differ from fastflow's")
-    vars(layer)["_plan"] = plan
-    layer.__class__ = replacement
+    return plan
 
 
-def restore(layer: nn.Module) -> bool:
-    """Undo `replace`, and say whether there was anything to undo."""
-    if not isinstance(layer, Replacement) or "original" not in vars(type(layer)):
-        return False
-    del layer._plan
-    layer.__class__ = layer.original
-    return True
+def _plain(kind: type) -> type:
+    """This class without fastflow. Parametrisations and FSDP derive their own from ours."""
+    if not issubclass(kind, Replacement):
+        return kind
+    if "original" in vars(kind):
+        return kind.original
+    return type(kind.__name__, tuple(map(_plain, kind.__bases__)), dict(vars(kind)))
 
 
-def stand_in(layer: nn.Module, kind: type, **attributes: Any) -> Any:
-    """A shallow copy of another class, in which these attributes hide the layer's own."""
-    twin: Any = object.__new__(kind)
-    vars(twin).update(vars(layer), **attributes)
-    return twin
-
-
-def _overridden(layer: nn.Module, names: Iterable[str]) -> list[str]:
-    return [n for n in names if n in vars(layer) and callable(getattr(type(layer), n, None))]
+def _overridden(layer: nn.Module) -> list[str]:
+    return [name for name in vars(layer) if callable(getattr(type(layer), name, None))]

@@ -4,7 +4,7 @@ import importlib
 
 from torch import nn
 
-from fastflow.adapters.replacement import Replacement, Unsupported, replace, restore
+from fastflow.adapters.replacement import Replacement, Unsupported, replace, review
 from fastflow.adapters.report import Report
 
 LIBRARIES = ("nflows", "glasflow", "zuko", "normflows", "FrEIA")
@@ -31,13 +31,15 @@ def accelerate(model: nn.Module) -> Report:
         )
     report = Report()
     for name, layer in model.named_modules():
-        restore(layer)
+        if isinstance(layer, Replacement):
+            review(layer)
         try:
-            if replacement := _replacement(type(layer)):
+            if not isinstance(layer, Replacement) and (replacement := _replacement(type(layer))):
                 replace(layer, replacement)
-                report.add_replaced(name, layer)
         except Unsupported as reason:
             report.skipped[name] = str(reason)
+        if isinstance(layer, Replacement):
+            report.add_replaced(name, layer)
     return report
 
 

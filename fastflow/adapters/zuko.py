@@ -12,9 +12,9 @@ from torch.distributions import constraints
 from zuko import flows, transforms
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import add, put
+from fastflow.adapters.arithmetic import add
 from fastflow.adapters.probing import Probe
-from fastflow.adapters.replacement import Replacement, Unsupported
+from fastflow.adapters.replacement import Replacement, Unsupported, number
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
 from fastflow.functional.packing import take
@@ -66,11 +66,11 @@ def _describe_univariate(layer: Any) -> Transform | None:
     kind, keywords = layer.univariate, {}
     if type(kind) is partial and not kind.args:
         kind, keywords = layer.univariate.func, layer.univariate.keywords
-    if not keywords.keys() <= {"slope", "bound"} or any(map(torch.is_tensor, keywords.values())):
-        raise Unsupported("of a univariate's options, only numbers for slope and bound are covered")
+    if not keywords.keys() <= {"slope", "bound"}:
+        raise Unsupported("of a univariate's options, only slope and bound are covered")
 
     def option(name: str) -> float:
-        return float(keywords.get(name, inspect.signature(kind).parameters[name].default))
+        return number(keywords.get(name, inspect.signature(kind).parameters[name].default), name)
 
     shapes = [tuple(shape) for shape in layer.shapes]
     if kind is transforms.AdditiveTransform and shapes == [()]:
@@ -150,16 +150,15 @@ class _Coupling(_Bijection, transforms.CouplingTransform):
         batch = x.shape[:-1]
         if len(batch) == 1:
             return take(x, self.idx_a), take(x, self.idx_b)
-        return x.gather(-1, self.idx_a.expand(*batch, -1)), x.gather(
-            -1, self.idx_b.expand(*batch, -1)
-        )
+        kept_at, moved_at = self.idx_a.expand(*batch, -1), self.idx_b.expand(*batch, -1)
+        return x.gather(-1, kept_at), x.gather(-1, moved_at)
 
     def call_and_ladj(self, x: Tensor, inverse: bool = False) -> tuple[Tensor, Tensor]:
         kept, moved = self.split(x)
         y, logdet = self.meta(kept).call_and_ladj(moved, inverse)
         if y.shape != moved.shape:  # The context has more batch dimensions.
             return self.merge(kept, y, x.shape), logdet
-        return put(x, x.ndim - 1, self.idx_b, y), logdet
+        return x.scatter(-1, self.idx_b.expand_as(y), y.to(x.dtype)), logdet
 
 
 REPLACEMENTS = (GeneralCouplingTransform, MaskedAutoregressiveTransform)

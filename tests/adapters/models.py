@@ -149,6 +149,7 @@ COVERED = {
     "normflows-additive": partial(normflows_block, scale=False),
     "normflows-masked": normflows_masked,
     "normflows-masked-image": partial(normflows_masked, image=True),
+    "normflows-masked-soft": partial(normflows_masked, mask=(1, 0.25, 0)),
     "normflows-masked-additive": partial(normflows_masked, scale=False),
     "normflows-spline": partial(normflows_other, "CoupledRationalQuadraticSpline", 1, 8, 2, 4),
     "normflows-maf": partial(normflows_other, "MaskedAffineAutoregressive", 8, 2),

@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+import fastflow as ff
 from fastflow.adapters import accelerate
+from fastflow.elementwise import LARGE
+from fastflow.functional.affine import Affine
 from tests.adapters.models import COVERED, assert_same, build, library, results
 from tests.helpers import randomize
 
@@ -103,6 +106,42 @@ def test_a_conditioner_that_broadcasts_keeps_the_librarys_logdet(name, path, sha
     model.get_submodule(path).register_forward_hook(lambda _, __, output: pool(output))
     inputs = model.inputs()
     agree_on(model, lambda: results(model, *inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("nflows-affine", "flow.transform_net"),
+        ("nflows-spline-image", "flow.transform_net"),
+        ("normflows-masked", "flow.s"),
+    ],
+)
+def test_a_conditioner_that_changes_its_input_in_place(name, path):
+    model = build(name)
+    model.get_submodule(path).register_forward_pre_hook(lambda _, xs: (xs[0].mul_(2), *xs[1:]))
+    inputs = model.inputs()
+    agree_on(model, lambda: results(model, *inputs))
+
+
+def test_a_learnt_mask_keeps_its_gradient(backend):
+    model = build("normflows-masked", mask=(1.0, 0.0, 0.0))
+    model.flow.b = torch.nn.Parameter(model.flow.b)
+    inputs = model.inputs()
+    agree_on(model, lambda: results(model, *inputs))
+
+
+@pytest.mark.parametrize("rows", [6, LARGE])
+@pytest.mark.parametrize("name", ["nflows-maf", "freia-glow", "freia-rnvp", "freia-all-in-one"])
+def test_only_a_small_cpu_call_is_left_to_the_library(name, rows, monkeypatch):
+    model = build(name)
+    inputs = model.inputs(rows)
+    before = results(model, *inputs)
+    assert accelerate(model).replaced
+    calls, formula = [], Affine.formula
+    monkeypatch.setattr(Affine, "formula", lambda *a: calls.append(a) or formula(*a))
+    with ff.use_backend("auto"):
+        assert_same(results(model, *inputs), before)
+    assert bool(calls) == (rows == LARGE)
 
 
 @pytest.mark.parametrize("inverse", [False, True])

@@ -70,9 +70,9 @@ def test_no_library_is_imported():
         (lambda: build("freia-glow", clamp_activation=nn.PReLU()), "has parameters"),
         (lambda: build("normflows-spline", tails="circular"), "'circular' tails"),
         (lambda: build("normflows-spline", tails=["linear"] * 3), "per-feature tails"),
-        (lambda: build("normflows-spline", tail_bound=torch.ones(3)), "tensor for tail_bound"),
+        (lambda: build("normflows-spline", tail_bound=torch.ones(3)), "tail_bound is a Tensor"),
         (lambda: build("normflows-affine", scale_map="tanh").flow.flows[1], "scale_map 'tanh'"),
-        (lambda: build("normflows-masked", mask=(1, 0.5, 0)), "other than 0 and 1"),
+        (lambda: build("nflows-spline", min_bin_width=torch.tensor(0.01)), "is a Tensor"),
         (lambda: models.zuko("NCSF"), "CircularRQSTransform"),
         (lambda: models.zuko("BPF"), "is not covered"),
         (lambda: library("zuko.flows").NSF(1, 2), "ElementWiseTransform"),
@@ -82,6 +82,13 @@ def test_no_library_is_imported():
 )
 def test_other_maths_is_skipped(make, reason):
     assert_skipped(make(), reason)
+
+
+def test_a_checkerboard_split_which_waits_for_the_device_is_not_called_replaced():
+    report = accelerate(
+        library("normflows.flows").AffineCouplingBlock(None, split_mode="checkerboard")
+    )
+    assert list(report.replaced) == ["flows.1"] and "checkerboard" in report.skipped[""]
 
 
 def test_a_subclass_is_skipped():

@@ -8,8 +8,10 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import fastflow as ff
 from fastflow.adapters import accelerate
 from tests.adapters.models import COVERED, assert_same, build, results
 from tests.helpers import randomize
@@ -107,10 +109,10 @@ def test_a_checkpoint_with_other_masks_is_followed(name, assign, backend):
     assert_agree(model, plain)
 
 
-def test_a_checkpoint_with_a_soft_mask_goes_back_to_the_library():
+def test_a_mask_edited_in_place_is_followed():
     model, plain = pair("normflows-masked", mask=(1.0, 0.0, 0.0))
-    plain.flow.b.fill_(0.25)
-    model.load_state_dict(plain.state_dict())
+    for each in (model, plain):
+        each.flow.b.fill_(0.25)
     assert_agree(model, plain)
 
 
@@ -120,7 +122,10 @@ def test_a_checkpoint_with_a_soft_mask_goes_back_to_the_library():
         ("nflows-spline", "flow", "tail_bound", 1.5, True),
         ("nflows-spline", "flow", "tail_bound", torch.tensor(1.5), False),
         ("nflows-affine", "flow", "_scale_and_shift", lambda p: (p[:, :3].exp(), p[:, 3:]), False),
+        ("nflows-spline", "flow", "_coupling_transform", lambda x, *_, **__: (x, x.sum(1)), False),
         ("nflows-maf", "flow", "_epsilon", 0.1, True),
+        ("nflows-maf", "flow", "_epsilon", nn.Parameter(torch.tensor(1e-3).double()), False),
+        ("freia-glow", "flow.module_list.0", "f_clamp", lambda r: 0.636 * r.detach().atan(), False),
         ("glasflow-general", "flow", "scale_activation", torch.exp, True),
         ("normflows-affine", "flow.flows.1", "scale_map", "sigmoid", True),
         ("freia-glow", "flow.module_list.0", "clamp", 0.5, True),
@@ -134,6 +139,41 @@ def test_an_option_set_later_is_followed(name, path, option, value, stays):
     assert (type(model.get_submodule(path)) is not type(plain.get_submodule(path))) == stays
     x, context = model.inputs()
     assert_same(model(x, context), plain(x, context))
+
+
+def test_an_option_made_a_buffer_is_followed():
+    model, plain = pair("nflows-spline")
+    for each in (model, plain):
+        del each.flow.tail_bound
+        each.flow.register_buffer("tail_bound", torch.tensor(1.5))
+    assert_agree(model, plain)
+
+
+def test_a_class_derived_after_the_swap_follows_options_and_undo():
+    model, plain = pair("nflows-spline-both")
+    report = accelerate(model)
+    for each in (model, plain):
+        layer = each.flow.unconditional_transform
+        parametrize.register_parametrization(layer, "unnormalized_widths", nn.Tanh())
+        layer.tail_bound = 1.5
+    assert_agree(model, plain)
+    report.undo()
+    assert_agree(model, plain)
+    assert not any(hasattr(module, "_plan") for module in model.modules())
+
+
+def test_a_method_wrapped_after_the_swap_survives_a_second_call():
+    model, plain = pair("nflows-spline")
+    forward, calls = model.flow.forward, []
+    model.flow.forward = lambda *arguments: calls.append(1) or forward(*arguments)
+    assert accelerate(model).replaced and not calls
+    assert_agree(model, plain)
+
+
+def test_a_replaced_layers_class_builds_the_librarys_layer():
+    model, plain = pair("nflows-maf")
+    layer = type(model.flow)(3, 8)
+    assert type(layer) is type(plain.flow) and layer.features == 3
 
 
 def test_a_new_conditioner_brings_its_own_width():
@@ -215,7 +255,8 @@ def test_it_compiles(name):
     x, context = model.inputs()
     # zuko's own chain of transforms breaks the graph.
     compiled = torch.compile(model, fullgraph="zuko" not in name, backend="eager")
-    assert_same(compiled(x, context), plain(x, context))
+    with ff.use_backend("auto"):
+        assert_same(compiled(x, context), plain(x, context))
 
 
 def test_distributed_data_parallel():
