@@ -44,15 +44,6 @@ def raw_and_shift(affine: Affine, output: Tensor, by_pairs: bool = False) -> Par
     return parts[::-1] if affine.shift_first else parts
 
 
-def merge(kept: Tensor, moved: Tensor, kept_at: Tensor, moved_at: Tensor, x: Tensor) -> Tensor:
-    """Both parts in a tensor like ``x``. On a CPU, scatter is far quicker than indexing."""
-    if x.ndim > 2:
-        kept_at, moved_at = (at.view(-1, *[1] * (x.ndim - 2)) for at in (kept_at, moved_at))
-    moved = moved if moved.dtype == x.dtype else moved.to(x.dtype)
-    whole = torch.empty_like(x).scatter(1, moved_at.expand_as(moved), moved)
-    return whole.scatter_(1, kept_at.expand_as(kept), kept)
-
-
 def add(x: Tensor, shift: Tensor, inverse: bool, batch_ndim: int = 1) -> tuple[Tensor, Tensor]:
     """An additive coupling, whose plan is None. It is one torch operation, and needs no kernel."""
     y = x - shift if inverse else x + shift

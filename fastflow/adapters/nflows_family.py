@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import add, holds, is_small, merge, raw_and_shift
+from fastflow.adapters.arithmetic import add, holds, is_small, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
 from fastflow.adapters.replacement import Replacement, Unsupported, number
@@ -59,7 +59,8 @@ class Coupling(Replacement):
         step = self._coupling_transform_inverse if inverse else self._coupling_transform_forward
         moved, logdet = step(take(x, moved_at), output)
         # As in the library, what a conditioner does to its input in place reaches the result.
-        return merge(kept, moved, kept_at, moved_at, x), logdet
+        whole = torch.empty_like(x).index_copy(1, kept_at, kept)
+        return whole.index_copy(1, moved_at, moved.to(x.dtype)), logdet
 
     def _coupling_transform_forward(self, inputs: Tensor, transform_params: Tensor) -> Result:
         result = self._couple(inputs, transform_params, False)
@@ -97,8 +98,13 @@ class AdditiveCoupling(Coupling):
 
 
 class SplineCoupling(Coupling):
-    options = (*SPLINE_OPTIONS, "num_bins", "transform_net")
-    options += ("_coupling_transform", "_piecewise_cdf")
+    options = (
+        *SPLINE_OPTIONS,
+        "num_bins",
+        "transform_net",
+        "_coupling_transform",
+        "_piecewise_cdf",
+    )
 
     @staticmethod
     def describe(layer: Any) -> Spline:

@@ -91,6 +91,15 @@ def test_a_checkerboard_split_which_waits_for_the_device_is_not_called_replaced(
     assert list(report.replaced) == ["flows.1"] and "checkerboard" in report.skipped[""]
 
 
+@pytest.mark.parametrize("name", ["nflows-spline-both", "normflows-masked", "freia-all-in-one"])
+def test_the_check_mixes_no_tensor_of_the_models_device_with_its_own(name):
+    model = build(name)
+    x, context = (t if t is None else t.to("meta") for t in model.inputs())
+    report = accelerate(model.to("meta"))
+    assert report.replaced and not report.skipped, report
+    assert all(result.is_meta for result in results(model, x, context))
+
+
 def test_a_subclass_is_skipped():
     layer = build("nflows-affine").flow
     layer.__class__ = type("Mine", (type(layer),), {})

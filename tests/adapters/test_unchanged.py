@@ -248,6 +248,15 @@ def test_jacobians_by_torch_func(name):
     assert_same(torch.func.jacrev(lambda x: model(x, context))(x), expected)
 
 
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("name", ["nflows-affine", "normflows-masked", "zuko-affine"])
+def test_vmap_batches_every_operation(name):
+    model, plain = pair(name)
+    x, context = model.inputs()
+    mapped = torch.vmap(lambda x: model(x, context))(x[None])
+    assert_same([each[0] for each in mapped], plain(x, context))
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_it_compiles(name):
     model, plain = pair(name)
