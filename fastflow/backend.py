@@ -2,8 +2,6 @@
 
 import functools
 import importlib
-import os
-import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +14,9 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 Backend = Literal["auto", "torch", "triton"]
+
+UNCHECKED_DISTRIBUTION = {"_validate_args": False}
+"""The attribute that stops a distribution from checking values, and so from waiting for a GPU."""
 
 _requested: ContextVar[Backend] = ContextVar("fastflow_backend", default="auto")
 
@@ -74,8 +75,10 @@ def obstacle(device: torch.device) -> str | None:
         return f"the kernels need a CUDA device, and this is {device}"
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (7, 5):
         return f"{torch.cuda.get_device_name(device)} is older than compute capability 7.5"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton needs a C compiler to launch kernels, and none is installed"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # starting it builds a C module
+        return f"Triton's driver needs a C compiler and Python's headers, and failed with {error!r}"
     return None
 
 

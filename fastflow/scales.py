@@ -6,6 +6,7 @@ Any other elementwise callable serves as a ``scale_map`` too; it is applied in t
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from numbers import Real
 
 from torch import Tensor
 
@@ -17,6 +18,15 @@ __all__ = ["Atan", "LogSigmoid", "LogSoftplus", "ScaleMap", "Softsign", "Tanh"]
 @dataclass(frozen=True)
 class ScaleMap(ABC):
     """A map that the kernels know by its class's name and its fields."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items() if type(self) in FUSED else ():
+            if not isinstance(value, Real):
+                raise TypeError(
+                    f"Expected a number for {name}; got {type(value).__name__}. "
+                    "For a scale_map that learns, pass a module."
+                )
+            object.__setattr__(self, name, float(value))
 
     @abstractmethod
     def __call__(self, raw: Tensor) -> Tensor: ...
@@ -38,6 +48,7 @@ class _Bounded(ScaleMap):
     slope: float = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not (0 < self.bound < math.inf and math.isfinite(self.slope)):
             raise ValueError(f"Expected a finite, positive bound and a finite slope; got {self}.")
 

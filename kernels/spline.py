@@ -9,6 +9,8 @@ import triton.language as tl
 from fastflow.kernels import bins, maths, rational, tiles
 from fastflow.kernels.tiles import Operand, Tile
 
+MAX_SLOPE = tl.constexpr(2.0**40)
+
 
 @triton.jit
 def _softmax(raw: tl.tensor, SPLINE: tl.constexpr) -> tl.tuple:
@@ -68,7 +70,9 @@ def _slope(
         rate *= slope
     else:
         slope, rate = maths.softplus(raw + SPLINE.slope_shift)
-        slope += SPLINE.min_slope
+        capped = slope > MAX_SLOPE
+        slope = tl.where(capped, MAX_SLOPE, slope) + SPLINE.min_slope
+        rate = tl.where(capped, 0.0, rate)
     return tl.where(learned, slope, 1.0), rate
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, ExpTransform, Transform, constraints
 from torch.distributions.utils import lazy_property
 
-from fastflow import shapes
+from fastflow import backend, shapes
 from fastflow.elementwise import scalar
 
 _INVERSE = type(ExpTransform().inv)
@@ -37,6 +37,9 @@ class CustomBase(nn.Module):
     A distribution's tensors become buffers, and it is put together again for each use.
     """
 
+    stand_in: Tensor
+    """A point of the support, which takes the place of those outside."""
+
     def __init__(self, source: Distribution | nn.Module, shape: shapes.Shape) -> None:
         super().__init__()
         self.shape = shape
@@ -53,20 +56,18 @@ class CustomBase(nn.Module):
         ):
             got = tuple(found.batch_shape + found.event_shape)
             raise ValueError(f"Expected a base with samples of shape {shape}; got {got}.")
+        with torch.random.fork_rng():
+            self.register_buffer("stand_in", found.sample())
 
     def log_prob(self, u: Tensor) -> Tensor:
         base = self._distribution()
         event_ndim = len(base.event_shape)
-        # torch's distributions raise outside their support, where the density is simply zero.
+        # Outside its support, where the density is zero, a distribution raises or returns junk.
         support = base.support or constraints.independent(constraints.real, event_ndim)
         inside = support.check(u)
-        if inside.all():
-            log_prob = base.log_prob(u)
-        else:
-            with torch.random.fork_rng([u.device] if u.is_cuda else []):
-                valid = torch.where(inside[(..., *[None] * event_ndim)], u, base.sample())
-            unknown = shapes.sum_event(u.detach().abs(), event_ndim).isnan()
-            log_prob = base.log_prob(valid).where(inside, -math.inf).masked_fill(unknown, math.nan)
+        valid = torch.where(inside[(..., *[None] * event_ndim)], u, self.stand_in)
+        unknown = shapes.sum_event(u.detach().abs(), event_ndim).isnan()
+        log_prob = base.log_prob(valid).where(inside, -math.inf).masked_fill(unknown, math.nan)
         return shapes.sum_event(log_prob, len(self.shape) - event_ndim)
 
     def draw(self, batch: shapes.Shape, like: Tensor, differentiable: bool) -> Tensor:
@@ -90,7 +91,7 @@ class CustomBase(nn.Module):
             return [self._take_apart(item, f"{name}_{i}") for i, item in enumerate(value)]
         if isinstance(value, Distribution | Transform):
             parts = {k: self._take_apart(v, f"{name}_{k}") for k, v in _state(value).items()}
-            return _Object(type(value), parts)
+            return _Object(type(value), parts | backend.UNCHECKED_DISTRIBUTION)
         return value
 
     def _put_together(self, value: Any) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fastflow import backend
 from fastflow.flows.conditioned import Conditioned
 from fastflow.flows.own import is_own
+from fastflow.layers.interface import apply
 from fastflow.shapes import Shape
 
 # The fewest sites in a block, and the elements to aim at in its widest tensor. A site is a row of
@@ -49,13 +50,13 @@ def run(
         finish: Makes the results of a block, row by row.
         overwrite: Whether the first result may take the memory of ``x``.
     """
-    step = transform.inverse if inverse else transform
     event_ndim, context_ndim = event_ndims
     batch = x.shape[: x.ndim - event_ndim]
     rows = _block_rows(transform, x, batch)
     if rows is None:
-        return finish(*step(x, context))
+        return finish(*apply(transform, x, context, inverse))
 
+    step = transform.inverse if inverse else transform
     if context is not None:
         batch_ndim = context.ndim - context_ndim
         if _embeds(transform):

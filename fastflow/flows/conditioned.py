@@ -28,6 +28,19 @@ class Conditioned(Chain):
     def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.run(x, self.encode(context), inverse=True)
 
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        """A layer, or for a slice a chain that prepares its context as this one does."""
+        if not isinstance(index, slice):
+            return self.layers[index]
+        part = Conditioned(
+            *self.layers[index],
+            context=self.context_shape,
+            embedding=self.embedding,
+            standardize=False,
+        )
+        part.context_scaling, part.checkpoint = self.context_scaling, self.checkpoint
+        return part
+
     def encode(self, context: Tensor | None) -> Tensor:
         """The context that the layers see. The embedding gets exactly one batch dimension."""
         batch = shapes.context_batch(context, self.context_shape)

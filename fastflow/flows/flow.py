@@ -1,7 +1,7 @@
 """A density made of a base density and a bijection."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from fastflow.flows import blocks, fused
 from fastflow.flows.base import CustomBase, StandardNormal
 from fastflow.flows.conditioned import Conditioned, check_embedding
 from fastflow.inputs import Data
+from fastflow.layers.bounds import Bounds
+from fastflow.layers.chain import Chain
 from fastflow.layers.interface import check_layer
 
 
@@ -96,6 +98,10 @@ class Flow(nn.Module):
         """This flow at the given context, as a `torch.distributions.Distribution`."""
         return FlowDistribution(self, *self._as_context(context))
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        self._find_kernel = fused.Finder()  # the last one holds on to the old weights' memory
+        return super()._apply(*args, **kwargs)
+
     def _run(
         self,
         x: Tensor,
@@ -139,7 +145,11 @@ class FlowDistribution(Distribution):
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, len(self.event_shape))
+        transform = self.flow.transform
+        each: constraints.Constraint = constraints.real
+        if isinstance(transform, Chain) and isinstance(bounds := transform[-1], Bounds):
+            each = bounds.support()
+        return constraints.independent(each, len(self.event_shape))
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "FlowDistribution":
         context = self.context

@@ -116,4 +116,5 @@ def affine_coupling(
     """
     check_input(x, keep, event_ndim)
     parts = broadcast_parameter(log_scale, "log_scale", x), broadcast_parameter(shift, "shift", x)
-    return couple(Affine(scale_map), x, parts, keep, inverse, event_ndim)
+    y, logdet = couple(Affine(scale_map), x, parts, keep, inverse, event_ndim)
+    return y, logdet if event_ndim else logdet.clone()  # unsummed, it may be `log_scale` itself

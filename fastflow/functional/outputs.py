@@ -19,12 +19,12 @@ def couple_elements(
     transform: Transform, x: Tensor, output: Tensor, inverse: bool
 ) -> tuple[Tensor, Tensor]:
     """The same for features on a CPU, where it is quicker to leave the logdet's sum for later."""
-    if output.is_contiguous():
-        parts = transform.chunks(output)
+    # A user's scale map may depend on the feature, so it is applied here, before any flattening.
+    fusable, parts = transform.fusable(transform.chunks(output), None)
+    if output.is_contiguous() or fusable is not transform:
         if x.dtype is output.dtype is torch.float32:  # `couple` would have nothing to do
-            transform, fusable = transform.fusable(parts, None)
-            return transform.formula(x, transform.unpack(fusable), inverse)
-        return couple(transform, x, parts, None, inverse, 0)
+            return fusable.formula(x, fusable.unpack(parts), inverse)
+        return couple(fusable, x, parts, None, inverse, 0)
     # The rows are probably innermost, and the formula is quickest in the order of the memory.
     # Flattening brings x, and the gradients too, into that order.
     rows, size = x.shape

@@ -30,7 +30,7 @@ def merge(kept: Tensor, moved: Tensor, kept_at: Index, moved_at: Index, like: Te
     if like.is_contiguous() and isinstance(kept_at, slice) and isinstance(moved_at, slice):
         if kept_at.step == moved_at.step == 1:
             return torch.cat([kept, moved] if kept_at.start == 0 else [moved, kept], 1)
-        if kept.shape == moved.shape:
+        if kept_at.step == moved_at.step == 2 and kept.shape == moved.shape:
             pair = [kept, moved] if kept_at.start == 0 else [moved, kept]
             return torch.stack(pair, 2).flatten(1, 2)
     # Made from `moved`, so that it is batched under vmap whenever either part is.

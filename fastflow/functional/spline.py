@@ -17,6 +17,7 @@ from fastflow.shapes import check_floating
 
 MAX_BINS = 64
 MINIMUM = 1e-3
+MAX_SLOPE = 2.0**40  # the inverse squares a slope, which must not overflow
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class Spline(Transform):
             return softsign(raw, self.clip).exp()
         if self.slope_shift:
             raw = raw + fixed.slope_shift
-        return softplus(raw) + fixed.min_slope
+        return softplus(raw.clamp(max=MAX_SLOPE)) + fixed.min_slope
 
 
 def _solve(

@@ -1,10 +1,12 @@
 """The map from the real line into an interval, feature by feature."""
 
 import math
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributions import constraints
 
 from fastflow import inputs, shapes
 from fastflow.inputs import Data
@@ -17,6 +19,8 @@ class Bounds(nn.Module):
     gives a point outside a finite output with a logdet of −inf.
     """
 
+    exact: Tensor
+    """Both bounds in float64, viewed as integers so that no ``.to(dtype)`` rounds them."""
     low: Tensor
     high: Tensor
 
@@ -24,13 +28,16 @@ class Bounds(nn.Module):
         super().__init__()
         if len(bounds) != 2:
             raise ValueError(f"Expected bounds as (low, high); got {len(bounds)} items.")
-        for name, bound in zip(("low", "high"), bounds, strict=True):
+        exact = torch.empty(2, features, dtype=torch.float64, device="cpu")
+        for name, bound, row in zip(("low", "high"), bounds, exact, strict=True):
             values = inputs.as_tensor(bound, "bounds").detach()
             if not shapes.fits(values.shape, (features,)):
                 raise ValueError(
                     f"Expected one {name} bound, or {features}; got shape {tuple(values.shape)}."
                 )
-            self.register_buffer(name, torch.empty(features).copy_(values))
+            row.copy_(values.cpu())
+            self.register_buffer(name, torch.empty(features).copy_(row), persistent=False)
+        self.register_buffer("exact", exact.view(torch.int64).to(self.low.device))
         if not (self.low < self.high).all():
             raise ValueError(
                 f"Expected low < high for every feature, in {self.low.dtype}; "
@@ -67,9 +74,35 @@ class Bounds(nn.Module):
         log_slope = (width.log() - below - above).masked_fill(outside, -math.inf)
         return u.to(x.dtype), log_slope.sum(-1)
 
+    def support(self) -> constraints.Constraint:
+        """The outputs' range, in a form that `torch.distributions.biject_to` can map onto."""
+        return constraints.cat(list(map(_range, self.low.tolist(), self.high.tolist())), dim=-1)
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Self:
+        super()._apply(*args, **kwargs)
+        self._round()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._round()
+
+    def _round(self) -> None:
+        """Set the bounds as closely as the layer's dtype allows."""
+        if not self.exact.is_meta:
+            with torch.inference_mode(False):
+                exact = self.exact.cpu().view(torch.float64)
+                self.low, self.high = (row.to(self.low, copy=True) for row in exact)
+
     def _ends(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Which bounds are finite, their values or else 0, and the interval's width or else 1."""
         dtype = shapes.wide(x.dtype)
         has_low, has_high = self.low.isfinite(), self.high.isfinite()
         low, high = self.low.where(has_low, 0).to(dtype), self.high.where(has_high, 0).to(dtype)
         return has_low, has_high, low, high, (high - low).where(has_low & has_high, 1)
+
+
+def _range(low: float, high: float) -> constraints.Constraint:
+    if high == math.inf:
+        return constraints.real if low == -math.inf else constraints.greater_than_eq(low)
+    return constraints.less_than(high) if low == -math.inf else constraints.interval(low, high)

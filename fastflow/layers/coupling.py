@@ -95,7 +95,8 @@ class Coupling(nn.Module):
             self._slices = (_as_slice(kept), _as_slice(moved))
             if len(keep) == 1:  # which fits any size
                 self._slices = (slice(0, None if kept else 0, 1), slice(0, 0 if kept else None, 1))
-            order = torch.tensor(kept + moved, device=keep.device)
+            with torch.inference_mode(False):  # or autograd could not save it later
+                order = torch.tensor(kept + moved, device=keep.device)
             self.register_buffer("order", order, persistent=False)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -230,8 +231,14 @@ class AffineCoupling(Coupling):
         scale_map: Callable[[Tensor], Tensor] | None = scales.Tanh(),  # noqa: B008 (frozen)
     ) -> None:
         super().__init__(Affine(scale_map), keep, conditioner, context, hidden, periodic)
-        if isinstance(scale_map, nn.Module):
-            self.scale_map = scale_map  # so that its parameters are trained, moved and saved
+        self.scale_map = scale_map  # a module's parameters are then trained, moved and saved
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "scale_map":
+            transform = Affine(value)
+            super().__setattr__(name, value)
+            name, value = "transform", transform
+        super().__setattr__(name, value)
 
 
 class SplineCoupling(Coupling):

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastflow import backend, shapes
@@ -74,7 +75,7 @@ class ConvNet(nn.Module):
         if reorder:
             x = x.clone(memory_format=torch.channels_last)
         for layer in hidden:
-            x = layer(x).relu_()
+            x = F.relu(layer(x), inplace=backend.is_unhooked(layer))
         x = last(x).contiguous() if reorder else last(x)
         return x if self.outputs else x[:, :0]
 

@@ -89,3 +89,11 @@ def test_bad_bases_are_refused():
         flow_on(Learned()())
     with pytest.raises(TypeError, match="Expected a Distribution"):
         flow_on("normal")
+
+
+@pytest.mark.parametrize("name", ["scalar", "independent"])
+def test_a_base_under_torchs_machinery(name):
+    flow, x = flow_on(BASES[name]()), torch.randn(6, 2)
+    assert_close(torch.vmap(flow)(x), flow(x))
+    assert_close(torch.export.export(flow, (x,)).module()(x), flow(x))
+    assert_close(torch.compile(flow, fullgraph=True, backend="eager")(x), flow(x))

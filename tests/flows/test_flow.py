@@ -1,4 +1,6 @@
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -156,3 +158,43 @@ def test_bad_arguments_are_refused(make):
     for wrong in (x.long(), x + 0j, [["a", "b", "c"]]):
         with pytest.raises(TypeError, match="Expected"):
             flow(wrong, context)
+
+
+def test_bounds_are_exact_in_float64_whatever_came_before(make):
+    flow = make(1, bounds=(0, 1)).half()
+    flow.load_state_dict(make(1, bounds=(0.1, 0.7)).state_dict())
+    log_prob = flow.double().log_prob([[0.1], [0.7], [0.1 - 1e-15], [0.7 + 1e-15]])
+    assert log_prob.isfinite().tolist() == [True, True, False, False]
+
+
+def test_the_support_is_the_bounds(make):
+    support = make(4, bounds=([0, 0, -INF, -INF], [1, INF, 1, INF])).distribution().support
+    x = torch.cat([torch.full((1, 4), 0.5), torch.diag(torch.tensor([2.0, -1, 2, -9]))])
+    assert support.check(x).tolist() == [True, False, False, False, True]
+    assert support.check(torch.distributions.biject_to(support)(torch.randn(9, 4))).all()
+
+
+def test_a_slice_prepares_its_context_as_the_whole_does(make):
+    transform = make(3, 4, embedding=nn.Linear(4, 2)).transform
+    transform.context_scaling.scale.fill_(3)
+    u, context = torch.randn(5, 3), torch.randn(5, 4)
+    assert_close(transform[2:](transform[:2](u, context)[0], context)[0], transform(u, context)[0])
+
+
+def test_a_logdet_of_the_wrong_shape_is_refused():
+    class Column(nn.Module):
+        def inverse(self, x, context):
+            return x, x.new_zeros(len(x), 1)
+
+    with pytest.raises(ValueError, match="Column to return one logdet for each sample"):
+        ff.Flow(Column(), 2)(torch.randn(5, 2))
+
+
+@pytest.mark.usefixtures("kernels")
+def test_moving_a_flow_frees_its_old_weights():
+    flow = ff.RealNVP(2, layers=1, hidden=(4,))
+    flow.sample(1)
+    memory = weakref.ref(next(flow.parameters()).untyped_storage())
+    flow.double()
+    gc.collect()
+    assert memory() is None

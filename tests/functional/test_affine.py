@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -89,3 +90,14 @@ def test_large_raw_scales_through_the_default_map(inverse):
     y, logdet, *grads = results(AFFINE, inputs, scale_map=default, inverse=inverse, event_ndim=0)
     assert all(t.isfinite().all() for t in (y, *grads))
     assert logdet.max() > 1 and logdet.min() < -1
+
+
+def test_the_logdet_is_never_the_callers_tensor():
+    inputs = AFFINE.inputs(3)
+    assert AFFINE(*inputs, event_ndim=0)[1].data_ptr() != inputs[1].data_ptr()
+
+
+def test_a_scale_maps_fields_are_plain_numbers():
+    assert type(scales.Tanh(np.float32(2)).bound) is float
+    with pytest.raises(TypeError, match="number for floor; got Parameter"):
+        scales.LogSoftplus(torch.nn.Parameter(torch.ones(())))

@@ -159,3 +159,10 @@ def test_a_discriminant_that_float32_would_turn_negative():
     k = torch.searchsorted(edges, x).item() - 1
     assert all(t.isfinite().all() for t in single)
     assert edges[k] - 1e-5 <= single[0].item() <= edges[k + 2] + 1e-5
+
+
+@both_directions
+def test_huge_parameters_give_finite_results(inverse):
+    x, *parameters = spline(8).inputs(64, dtype=torch.float32)
+    actual = results(spline(8), [x, *(1e30 * p for p in parameters)], inverse=inverse)
+    assert all(t.isfinite().all() for t in actual)

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -126,3 +128,39 @@ def test_bad_arguments_are_refused(kind):
             layer(*arguments)
     with pytest.raises(TypeError, match="floating-point"):
         plain(u.long())
+
+
+@pytest.mark.parametrize("features", range(1, 8))
+def test_every_mask_puts_each_element_back_in_its_place(features):
+    u = torch.randn(2, features)
+    for keep in itertools.product([0, 1], repeat=features):
+        with ff.use_backend("torch"):
+            assert torch.equal(ff.AffineCoupling(keep, hidden=())(u)[0], u)
+
+
+class PerFeature(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.height = nn.Parameter(torch.rand(3))
+
+    def forward(self, raw):
+        return self.height * raw.tanh()
+
+
+def test_a_scale_map_that_learns():
+    layer = randomize(ff.AffineCoupling(ff.masks.halves(6)))
+    layer.scale_map = PerFeature()
+    u = torch.randn(4096, 6)  # enough rows for the CPU's route through oneDNN
+    logdet = layer(u)[1]
+    assert_close(logdet, layer.scale_map(layer.conditioner(u[:, :3])[:, :3]).sum(1))
+    logdet.sum().backward()
+    assert dict(layer.named_parameters())["scale_map.height"].grad.all()
+
+
+def test_training_after_loading_in_inference_mode():
+    layer = randomize(ff.AffineCoupling([1, 1, 0, 1, 0, 0, 0]))
+    with torch.inference_mode():
+        layer.load_state_dict(layer.state_dict())
+    u = torch.randn(2, 7, requires_grad=True)
+    layer(u)[0].sum().backward()
+    assert u.grad.all()

@@ -109,3 +109,10 @@ def test_refusals():
     layer = ff.AffineCoupling(ff.masks.channels((2, 4, 4)), context=(1, 2, 2))
     with pytest.raises(ValueError, match=r"spatial size, \(4, 4\); got \(2, 2\)"):
         layer(torch.zeros(2, 4, 4), torch.zeros(1, 2, 2))
+
+
+def test_a_backward_hook_on_a_hidden_layer():
+    net, seen = ConvNet(1, 2, (3,)), []
+    net.layers[0].register_full_backward_hook(lambda *call: seen.append(call))
+    net(torch.randn(2, 1, 4, 4, requires_grad=True)).sum().backward()
+    assert len(seen) == 1
