@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from fastflow.training.graph import collector_paused
+
 CUDA = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 KERNELS = CUDA or os.environ.get("TRITON_INTERPRET") == "1"
@@ -44,7 +46,7 @@ def graphed(run):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with collector_paused(), torch.cuda.graph(graph, stream=stream):
         run()
 
     def replay(keep_alive=run):  # the graph reads the tensors that `run` holds

@@ -1,7 +1,9 @@
 """The training step, replayed as a CUDA graph."""
 
+import gc
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -22,6 +24,18 @@ def is_replayable(flow: Flow) -> bool:
     checkpointed = any(getattr(module, "checkpoint", False) for module in flow.modules())
     hooked = any(map(backend.has_grad_hooks, flow.parameters()))
     return is_own(flow) and type(flow.base) is StandardNormal and not (checkpointed or hooked)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a capture, which fails if a graph left in some dead cycle is destroyed meanwhile."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Replay:
@@ -65,7 +79,8 @@ class Replay:
         pool = next((earlier.pool() for earlier, *_ in self.graphs.values()), None)
         self._mark_capturable(True)
         # "thread_local" lets a DataLoader's thread go on pinning memory meanwhile.
-        with torch.cuda.graph(graph, pool, self.stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, pool, self.stream, capture_error_mode="thread_local")
+        with collector_paused(), capture:
             loss = self.step(inputs)
         self._mark_capturable(False)
         return graph, inputs, loss

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import math
 from unittest import mock
 
@@ -107,6 +108,15 @@ def test_ever_new_shapes_make_only_a_few_graphs(device):
     for rows in range(2, 8):
         assert all(replay(batch(flow, rows)).isfinite() for _ in range(5))
     assert len(replay.graphs) == 4
+
+
+def test_no_garbage_is_collected_during_a_capture(device):
+    flow, collecting = ready("affine", device), []
+    flow.register_forward_hook(lambda *_: collecting.append(gc.isenabled()))
+    replay = Replay(Step(Likelihood(flow), weight_decay=0.0, capturable=True))
+    for _ in range(5):
+        replay(batch(flow, 8))
+    assert collecting == [True, True, True, False] and gc.isenabled()
 
 
 READS = ("item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "equal")
