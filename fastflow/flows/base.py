@@ -56,7 +56,10 @@ class CustomBase(nn.Module):
         ):
             got = tuple(found.batch_shape + found.event_shape)
             raise ValueError(f"Expected a base with samples of shape {shape}; got {got}.")
-        with torch.random.fork_rng():
+        # Forking every generator would start CUDA on each GPU, even for a flow on the CPU.
+        device = next(iter([*self.parameters(), *self.buffers()]), torch.empty(0)).device
+        accelerators = [] if device.type == "cpu" else [device]
+        with torch.random.fork_rng(accelerators, device_type=device.type):
             self.register_buffer("stand_in", found.sample())
 
     def log_prob(self, u: Tensor) -> Tensor:

@@ -60,6 +60,15 @@ def test_the_density_is_zero_outside_the_support(name):
     assert all(parameter.grad.isfinite().all() for parameter in flow.parameters())
 
 
+def test_building_a_flow_on_the_cpu_leaves_every_generator_alone(monkeypatch):
+    layer, base = ff.AffineCoupling([1, 0]), BASES["joint"]()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.delattr(torch.cuda, "get_rng_state")  # which would start CUDA
+    state = torch.get_rng_state()
+    ff.Flow(layer, 2, base)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_bad_row_leaves_the_others_alone():
     flow, x = flow_on(BASES["joint"]()), torch.randn(3, 2)
     wanted = flow(x)[1:]
