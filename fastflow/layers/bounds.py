@@ -89,10 +89,16 @@ class Bounds(nn.Module):
 
     def _round(self) -> None:
         """Set the bounds as closely as the layer's dtype allows."""
-        if not self.exact.is_meta:
-            with torch.inference_mode(False):
-                exact = self.exact.cpu().view(torch.float64)
-                self.low, self.high = (row.to(self.low, copy=True) for row in exact)
+        if self.exact.is_meta:
+            return
+        device, exact = self.exact.device, self.exact.cpu().view(torch.float64)
+        with torch.inference_mode(False):
+            for name, row in zip(("low", "high"), exact, strict=True):
+                bound = self.get_buffer(name)
+                if bound.is_inference() or bound.device != device:
+                    setattr(self, name, row.to(device, bound.dtype, copy=True))
+                else:  # in place, since a CUDA graph may hold its address
+                    bound.data.copy_(row)
 
     def _ends(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Which bounds are finite, their values or else 0, and the interval's width or else 1."""

@@ -192,6 +192,15 @@ def test_bounds(launched):
     assert len(launched) == 4
 
 
+def test_bounds_keep_their_addresses_for_a_graph():
+    flow = small(bounds=(0, 1))
+    bounds = flow.transform[-1]
+    low, high = bounds.low, bounds.high
+    flow.float().load_state_dict(small(bounds=(2, 3)).state_dict())
+    assert bounds.low is low and bounds.high is high
+    assert (low.tolist(), high.tolist()) == ([2] * 3, [3] * 3)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("tf32", [False, True])
 @torch.no_grad()
@@ -300,7 +309,8 @@ def flatten_parameters(flow):
 
 
 def replace_layer(flow):
-    flow.transform[1] = perturb(ff.AffineCoupling([1, 0, 0, 0], context=2, hidden=(8, 8)))
+    options = {"context": 2, "hidden": (8, 8), "scale_map": flow.transform[1].scale_map}
+    flow.transform[1] = perturb(ff.AffineCoupling([1, 0, 0, 0], **options))
 
 
 STILL_FUSED = {
@@ -345,7 +355,8 @@ def other_scale_map(flow):
 
 
 def other_width(flow):
-    flow.transform[1] = perturb(ff.AffineCoupling([0, 1, 0, 1], context=2, hidden=(8, 9)))
+    options = {"context": 2, "hidden": (8, 9), "scale_map": flow.transform[1].scale_map}
+    flow.transform[1] = perturb(ff.AffineCoupling([0, 1, 0, 1], **options))
 
 
 NO_LONGER_FUSED = {
@@ -511,6 +522,7 @@ def test_side_stream_and_graph_replay_without_a_sync(launched):
 @pytest.mark.gpu
 @torch.no_grad()
 def test_over_two_billion_elements(launched):
+    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GB")
     flow = small(32)

@@ -25,6 +25,7 @@ def test_many_rows_and_long_rows(op, shape):
 
 @pytest.mark.parametrize(("op", "rows"), [(AFFINE, 2**21 + 1), (spline(8), 2**18 + 1)])
 def test_operands_of_over_2_to_the_31_elements(op, rows):
+    torch.cuda.empty_cache()  # or what earlier tests freed would not count
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of free GPU memory")
     last = op.inputs(1, 1024, dtype=torch.float16)
