@@ -149,7 +149,14 @@ class Race:
 
         def take_turns():
             for run, count, times in zip(self.runs[1:], calls[1:], laps, strict=True):
+                warm_up(run, count)
                 times.append(device.seconds(run, count))
+            warm_up(self.runs[0], calls[0])
+
+        def warm_up(run, count):
+            """Or a quick call would be timed in the caches that the last entrant left."""
+            for _ in range(count // 2):
+                run()
 
         self.benchmark.pedantic(
             self.runs[0],

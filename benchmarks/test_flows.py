@@ -69,7 +69,10 @@ def layer(model, x, wrap=eager):
 
 
 def test_layer(race, plan, kind, side_size):
-    race.ours(layer(*jobs.table("fastflow", kind, side_size, 1)))
+    flow, x = jobs.table("fastflow", kind, side_size, 1)
+    # Two halves, as the quickest peers have.
+    flow.transform[0].keep = flow.transform[0].keep.sort(descending=True).values
+    race.ours(layer(flow, x))
     jobs.enter_rivals(race, layer, kind, side_size, 1, compile=plan.compile == "all")
     floor.enter(race, kind, side_size, 1, backward=False)
     race.time(f"{kind.title()}Coupling", side_size, samples=side_size.rows, targets={"peer": 1})

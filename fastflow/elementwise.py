@@ -2,7 +2,7 @@
 
 import functools
 import math
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -64,11 +64,16 @@ def softsign(x: Tensor, bound: float) -> Tensor:
 
 
 def cumulative_softmax(x: Tensor) -> Tensor:
-    """The running sums of a softmax along dimension 1. It may overwrite ``x``."""
-    if x.requires_grad or not _is_eager_float32(x) or x.numel() < LARGE * x.shape[1]:
+    """The running sums of a softmax along dimension 1. It may overwrite ``x``.
+
+    torch's own cumsum is not vectorised.
+    """
+    if not _is_eager_float32(x) or x.numel() < LARGE * x.shape[1]:
         return x.softmax(1).cumsum(1)
+    if x.requires_grad:
+        return torch.stack(list(accumulate(x.softmax(1).unbind(1))), 1)
     sums = x.sub_(x.amax(1, keepdim=True)).mul_(1 / math.log(2)).exp2_().split(1, 1)
-    for before, current in pairwise(sums):  # torch's cumsum is not vectorised
+    for before, current in pairwise(sums):
         current.add_(before)
     return x.mul_(sums[-1].reciprocal())
 

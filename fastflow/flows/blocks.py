@@ -52,7 +52,7 @@ def run(
     """
     event_ndim, context_ndim = event_ndims
     batch = x.shape[: x.ndim - event_ndim]
-    rows = _block_rows(transform, x, batch)
+    rows = block_rows(transform, x, batch)
     if rows is None:
         return finish(*apply(transform, x, context, inverse))
 
@@ -76,7 +76,7 @@ def run(
     return results
 
 
-def _block_rows(transform: nn.Module, x: Tensor, batch: Shape) -> int | None:
+def block_rows(transform: nn.Module, x: Tensor, batch: Shape) -> int | None:
     """The most rows that a block may have, or None if all must go at once."""
     if torch.is_grad_enabled() or not backend.is_plain(x):
         return None

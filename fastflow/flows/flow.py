@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
 
 from fastflow import inputs, shapes
-from fastflow.flows import blocks, fused
+from fastflow.flows import blocks, direct, fused
 from fastflow.flows.base import CustomBase, StandardNormal
 from fastflow.flows.conditioned import Conditioned, check_embedding
 from fastflow.inputs import Data
@@ -70,8 +70,8 @@ class Flow(nn.Module):
         batch = shapes.joint_batch(shapes.batch_shape(x, self.shape), context_batch)
         if x.shape[: x.ndim - len(self.shape)] != batch:
             x = x.expand(*batch, *self.shape)
-        if kernel := self._find_kernel(self, x, context):
-            return kernel.log_prob(x, context)
+        if shortcut := self._find_kernel(self, x, context) or direct.find(self, x):
+            return shortcut.log_prob(x, context)
         base = self.base
         return self._run(x, context, True, lambda u, logdet: [base.log_prob(u) + logdet])[0]
 
@@ -79,8 +79,8 @@ class Flow(nn.Module):
     def sample(self, shape: int | Sequence[int] = (), context: Data | None = None) -> Tensor:
         """Draw samples of shape (*shape, *context's batch, *event), without gradients."""
         u, context = self._draw(shape, context)
-        if kernel := self._find_kernel(self, u, context):
-            return kernel.sample(u, context)
+        if shortcut := self._find_kernel(self, u, context) or direct.find(self, u):
+            return shortcut.sample(u, context)
         fresh = type(self.base) is StandardNormal  # a user's base might keep what it draws
         return self._run(u, context, False, lambda x, _: [x], overwrite=fresh)[0]
 

@@ -51,8 +51,10 @@ def _formula(
     if keep is None:
         y, log_slope = transform.formula(x, parts, inverse)
     else:
-        # Junk under the mask goes before the arithmetic, or its gradient would be 0 · NaN.
-        y, log_slope = transform.formula(x, [zero_under(keep, p) for p in parts], inverse)
+        if not backend.is_plain(x, *parts) or any(t.requires_grad for t in (x, *parts)):
+            # Junk under the mask goes before the arithmetic, or its gradient would be 0 · NaN.
+            parts = [zero_under(keep, part) for part in parts]
+        y, log_slope = transform.formula(x, parts, inverse)
         y, log_slope = torch.where(keep, x, y), zero_under(keep, log_slope)
     return y if dtype == working else y.to(dtype), sum_event(log_slope, event_ndim)
 

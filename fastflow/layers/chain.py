@@ -45,7 +45,7 @@ class Chain(nn.Module):
             layers.reverse()
         recompute = self.checkpoint and can_checkpoint()
         logdet: Any = None
-        for group in [[layer] for layer in layers] if recompute else _groups(layers):
+        for group in [[layer] for layer in layers] if recompute else groups(layers):
             if len(group) > 1:
                 x, step = run_couplings(group, x, context, inverse)
             elif recompute and _saves_memory(group[0]):
@@ -78,7 +78,7 @@ def _saves_memory(layer: nn.Module) -> bool:
     return not any(isinstance(module, Chain) and module.checkpoint for module in inside)
 
 
-def _groups(layers: Iterable[Any]) -> list[list[Any]]:
+def groups(layers: Iterable[Any]) -> list[list[Any]]:
     """Gather the couplings that can hand their two parts on, without being called themselves."""
     groups: list[list[Any]] = []
     last = None

@@ -132,13 +132,19 @@ class Coupling(nn.Module):
                 raise ValueError(f"Expected {name} on x's device, {x.device}; got {tensor.device}.")
         return batch
 
-    def _condition(self, seen: Tensor, x: Tensor, context: Tensor | None) -> Tensor:
-        """The parameters for ``x`` that the conditioner makes of ``seen``."""
-        count = self.transform.count
+    def _network(self, like: Tensor) -> Callable[..., Tensor]:
+        """The conditioner, or for an unhooked default one a function that is quicker to call."""
         conditioner = backend.child(self, "conditioner")
         if type(conditioner) is nets.MLP and backend.is_unhooked(conditioner):
-            conditioner = conditioner.forward
-        output = conditioner(seen) if context is None else conditioner(seen, context)
+            return conditioner.bound(like)
+        return conditioner
+
+    def _condition(
+        self, network: Callable[..., Tensor], seen: Tensor, x: Tensor, context: Tensor | None
+    ) -> Tensor:
+        """The parameters for ``x`` that the `_network` makes of ``seen``."""
+        output = network(seen) if context is None else network(seen, context)
+        count = self.transform.count
         rows, slices, *space = x.shape
         expected = (rows, count * slices, *space)
         if not isinstance(output, Tensor) or output.shape != expected:
@@ -164,28 +170,54 @@ def run_couplings(
         keep = first.keep
         if x.ndim > 2 and x.stride(1) == 1:  # `where` follows its mask's memory format
             keep = keep.movedim(0, -1).contiguous().movedim(-1, 0)
-        output = first._condition(torch.where(keep, x, 0), x, context)
+        output = first._condition(first._network(x), torch.where(keep, x, 0), x, context)
         y, logdet = couple_events(first.transform, x, output, inverse, keep)
     else:
-        y, logdet = _run_packed(layers, x, context, inverse)
+        parts, logdets = run_parts(layers, x, context, inverse)
+        y, logdet = merge_parts(layers[-1], parts, x), sum_parts(logdets)
     return shapes.from_rows(y, batch), shapes.from_rows(logdet, batch)
 
 
-def _run_packed(
-    layers: Sequence[Coupling], x: Tensor, context: Tensor | None, inverse: bool
-) -> tuple[Tensor, Tensor]:
-    moved_at, kept_at = layers[0]._positions()  # each layer starts by swapping the two
-    kept, moved = split(x, kept_at, moved_at)
+def run_parts(
+    layers: Sequence[Coupling],
+    x: Tensor,
+    context: Tensor | None,
+    inverse: bool,
+    with_logdet: bool = True,
+) -> tuple[Sequence[Tensor], list[Tensor]]:
+    """Split checked rows, and hand the parts through packed layers that each complement the last.
+
+    Returns:
+        The last layer's kept and moved part, and the logdets of those that any layer moved. For
+        features on a CPU these are by element, since a sum over a few features is slow.
+    """
+    moved, kept = split(x, *layers[0]._positions())  # each layer starts by swapping the two
     by_element = x.ndim == 2 and x.is_cpu and not backend.takes_kernels(x)
     update = couple_elements if by_element else couple_events
-    logdets: list[Tensor] = []  # of either part
-    for i, layer in enumerate(layers):
-        kept, moved, kept_at, moved_at = moved, kept, moved_at, kept_at
-        output = layer._condition(kept, moved, context)
+    # Python is slower between the products, which push it out of the cache.
+    networks = [layer._network(x) for layer in layers]
+    logdets: list[Tensor] = []
+    for layer, network in zip(layers, networks, strict=True):
+        kept, moved = moved, kept
+        output = layer._condition(network, kept, moved, context)
         moved, step = update(layer.transform, moved, output, inverse)
-        logdets.append(step if i < 2 else logdets.pop(0) + step)
-    logdet = torch.cat(logdets, 1).sum(1) if by_element else functools.reduce(torch.add, logdets)
-    return merge(kept, moved, kept_at, moved_at, x), logdet
+        if with_logdet:
+            logdets.append(step if len(logdets) < 2 else logdets.pop(0) + step)
+        del output, step  # or they would add to the next conditioner's peak of memory
+    return (kept, moved), logdets
+
+
+def merge_parts(last: Coupling, parts: Sequence[Tensor], like: Tensor) -> Tensor:
+    """The output whose parts `run_parts` returned."""
+    return merge(parts[0], parts[1], *last._positions(), like)
+
+
+def sum_parts(logdets: list[Tensor]) -> Tensor:
+    """One number for each row, from the logdets that `run_parts` returned."""
+    if logdets[0].shape != logdets[-1].shape:
+        return torch.cat(logdets, 1).sum(1)
+    total = functools.reduce(torch.add, logdets)
+    return total if total.ndim == 1 else total.sum(1)
 
 
 def _as_mask(keep: Tensor | ArrayLike) -> Tensor:

@@ -18,18 +18,25 @@ class Standardize(nn.Module):
         self.register_buffer("scale", torch.ones(shape))
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        scale = self.scale
-        logdet = _log_volume(scale).expand(shapes.batch_shape(u, scale.shape))
-        return torch.addcmul(self.loc, u, scale), logdet
+        logdet = self.log_volume().expand(shapes.batch_shape(u, self.scale.shape))
+        return self.restore(u), logdet
 
     def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        scale = self.scale
-        logdet = (-_log_volume(scale)).expand(shapes.batch_shape(x, scale.shape))
+        logdet = (-self.log_volume()).expand(shapes.batch_shape(x, self.scale.shape))
         return self.standardize(x), logdet
+
+    def restore(self, u: Tensor) -> Tensor:
+        """The forward map, without its logdet."""
+        return torch.addcmul(self.loc, u, self.scale)
 
     def standardize(self, x: Tensor) -> Tensor:
         """The inverse, without its logdet."""
         return (x - self.loc) / self.scale
+
+    def log_volume(self) -> Tensor:
+        """The forward logdet, which all samples share."""
+        scale = self.scale
+        return scale.to(shapes.wide(scale.dtype)).log().sum()
 
     def is_identity(self) -> bool:
         return bool((self.loc == 0).all() and (self.scale == 1).all())
@@ -38,7 +45,3 @@ class Standardize(nn.Module):
     def set(self, loc: Tensor, scale: Tensor) -> None:
         self.loc.copy_(loc)
         self.scale.copy_(scale)
-
-
-def _log_volume(scale: Tensor) -> Tensor:
-    return scale.to(shapes.wide(scale.dtype)).log().sum()

@@ -1,7 +1,7 @@
 """The default conditioner for rows of features."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -43,30 +43,38 @@ class MLP(nn.Sequential):
         super().__init__(*hidden_layers, Dense(sizes[-1], outputs, relu=False))
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        if context is not None:
-            x = torch.cat([x, context.unsqueeze(-1).flatten(1)], 1)
+        return self.bound(x)(x, context)
+
+    def bound(self, like: Tensor) -> Callable[..., Tensor]:
+        """`forward` for an input with the rows of ``like``, with its look-ups done already."""
         parameters = self._bare_parameters()
-        if not parameters:
-            for layer in self:
-                x = layer(x)
-            return x
-        if x.dtype != parameters[0].dtype:
-            x = x.to(parameters[0].dtype)
-        return products.relu_network(x, parameters)
+        network = products.route(like, parameters) if parameters else None
+
+        def run(x: Tensor, context: Tensor | None = None) -> Tensor:
+            if context is not None:
+                x = torch.cat([x, context.unsqueeze(-1).flatten(1)], 1)
+            if network is None:
+                for layer in self:
+                    x = layer(x)
+                return x
+            dtype = parameters[0].dtype
+            return network(x if x.dtype is dtype else x.to(dtype), parameters)
+
+        return run
 
     def __getitem__(self, index: int | slice) -> nn.Module:  # type: ignore[override]
         """A layer, or for a slice a plain ``nn.Sequential`` of the same layers."""
         return nn.Sequential(*self)[index]
 
-    def _bare_parameters(self) -> list[Tensor] | None:
-        """Each layer's weight and bias, or None if a layer was changed or hooked."""
+    def _bare_parameters(self) -> list[Tensor]:
+        """Each layer's weight and bias, or none if a layer was changed or hooked."""
         parameters: list[Tensor] = []
         last = len(self) - 1
         for i, layer in enumerate(self):
             if type(layer) is not Dense or layer.relu != (i < last) or not is_unhooked(layer):
-                return None
+                return []
             weight, bias = weight_and_bias(layer)
             if bias is None:
-                return None
+                return []
             parameters += weight, bias
         return parameters

@@ -22,46 +22,54 @@ MIN_WORK = 2**23
 MIN_WORK_WITH_GRAD = 2**24
 
 Linear = Callable[[Tensor, Tensor, Tensor], Tensor]
+Network = Callable[[Tensor, Sequence[Tensor]], Tensor]
 
 
-def relu_network(x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    """Apply linear layers, given as weight, bias, weight, bias, ..., with ReLUs between them."""
-    if not (x.is_cpu and x.ndim == 2 and backend.is_plain(x)):
-        return _run(x, parameters, F.linear)
-    recorded, rows = torch.is_grad_enabled(), x.shape[0]
+def route(like: Tensor, parameters: Sequence[Tensor]) -> Network:
+    """The quickest way to apply a network to an input with the rows and the device of ``like``.
+
+    A network is linear layers, given as weight, bias, weight, bias, ..., with ReLUs between them.
+    """
+    if not like.is_cpu or torch.compiler.is_compiling() or like.ndim != 2:
+        return _run
+    recorded, rows = torch.is_grad_enabled(), like.shape[0]
     largest = max(map(Tensor.numel, parameters[::2]))
     least = MIN_WORK_WITH_GRAD if recorded else MIN_WORK
-    if largest < MIN_WEIGHT or rows * largest < least or not _takes_onednn(x, *parameters):
-        return (_run if recorded or rows < BLOCK_ROWS else _run_in_blocks)(x, parameters, F.linear)
-
-    # oneDNN generates code for each new shape. Rounding up to five binary digits leaves few.
-    extra = -rows % 2 ** max(rows.bit_length() - 5, 0)
-    if extra:
-        x = F.pad(x, (0, 0, 0, extra))
-    if recorded:
-        output = _Network.apply(x, *parameters)
-        return (output[:, :rows] if extra else output).T
-    output = _run_in_blocks(x, parameters, backend.onednn_linear)
-    return output[:rows] if extra else output
+    if largest >= MIN_WEIGHT and rows * largest >= least and _takes_onednn(like, parameters):
+        return _run_with_onednn
+    return _run if recorded or rows < BLOCK_ROWS or not backend.is_plain(like) else _run_in_blocks
 
 
-def _takes_onednn(*tensors: Tensor) -> bool:
+def _takes_onednn(like: Tensor, parameters: Sequence[Tensor]) -> bool:
     return (
         backend.prefers_onednn()
-        and backend.is_plain(*tensors)
+        and backend.is_plain(like, *parameters)
         and not torch.is_autocast_enabled("cpu")
-        and all(t.dtype is torch.float32 and t.is_cpu and t.numel() for t in tensors)
+        and all(t.dtype is torch.float32 and t.is_cpu and t.numel() for t in parameters)
     )
 
 
-def _run_in_blocks(x: Tensor, parameters: Sequence[Tensor], linear: Linear) -> Tensor:
-    return _join([_run(block, parameters, linear) for block in _blocks(x, 0)], 0)
-
-
-def _run(x: Tensor, parameters: Sequence[Tensor], linear: Linear) -> Tensor:
+def _run(x: Tensor, parameters: Sequence[Tensor], linear: Linear = F.linear) -> Tensor:
     for i in range(0, len(parameters) - 2, 2):
         x = linear(x, parameters[i], parameters[i + 1]).relu_()  # oneDNN's ReLU turns NaN into 0
     return linear(x, parameters[-2], parameters[-1])
+
+
+def _run_in_blocks(x: Tensor, parameters: Sequence[Tensor], linear: Linear = F.linear) -> Tensor:
+    return _join([_run(block, parameters, linear) for block in _blocks(x, 0)], 0)
+
+
+def _run_with_onednn(x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    # oneDNN generates code for each new shape. Rounding up to five binary digits leaves few.
+    rows = x.shape[0]
+    extra = -rows % 2 ** max(rows.bit_length() - 5, 0)
+    if extra:
+        x = F.pad(x, (0, 0, 0, extra))
+    if torch.is_grad_enabled():
+        output = _Network.apply(x, *parameters)
+        return (output[:, :rows] if extra else output).T
+    output = (_run if rows < BLOCK_ROWS else _run_in_blocks)(x, parameters, backend.onednn_linear)
+    return output[:rows] if extra else output
 
 
 class _Network(torch.autograd.Function):

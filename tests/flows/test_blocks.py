@@ -1,11 +1,10 @@
 import pytest
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 import fastflow as ff
-from fastflow.flows import blocks
-from tests.helpers import randomize
+from fastflow.flows import blocks, direct
+from tests.helpers import peak_bytes, randomize
 
 
 def image_flow(context=0):
@@ -46,15 +45,8 @@ def batches(monkeypatch):
         return y, logdet
 
     monkeypatch.setattr(ff.Chain, "run", spy)
+    monkeypatch.setattr(direct, "find", lambda *call: None)  # which would skip the chain
     return seen
-
-
-def peak_bytes(call):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(sizes).cumsum(0).max().item()
 
 
 @pytest.mark.parametrize("name", FLOWS)

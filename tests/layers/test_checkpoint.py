@@ -7,7 +7,7 @@ from torch import nn
 import fastflow as ff
 from fastflow.backend import requested
 from fastflow.layers.actnorm import ActNorm
-from tests.helpers import randomize
+from tests.helpers import peak_bytes, randomize
 
 SHAPE = (4, 4, 4)
 
@@ -84,18 +84,13 @@ def test_torch_func_and_compile():
     torch.testing.assert_close(gradients(checkpointed, x), gradients(plain, x))
 
 
-def peak_bytes(chain, x):
-    """The most memory that tensors take at once in a forward and backward pass."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        y, logdet = chain.inverse(x)
-        (y.square().sum() - logdet.sum()).backward()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item()
-
-
 def test_32_layers_take_a_fifth_of_the_memory():
     shape = (4, 16, 16)
     plain, checkpointed = both(couplings(32, shape=shape, hidden=(32, 32)))
     x = torch.randn(16, *shape)
-    assert 0 < peak_bytes(checkpointed, x) < peak_bytes(plain, x) / 5
+
+    def step(chain):
+        y, logdet = chain.inverse(x)
+        (y.square().sum() - logdet.sum()).backward()
+
+    assert 0 < peak_bytes(lambda: step(checkpointed)) < peak_bytes(lambda: step(plain)) / 5
