@@ -88,8 +88,12 @@ def test_growth(race, plan, job, kind, side_size):
     race.time(f"{KINDS[kind]} {job}, rows × 10", larger, samples=larger.rows)
 
 
+@pytest.mark.parametrize("times", [1, 30])
 @pytest.mark.parametrize("job", JOBS)
-def test_memory(race, plan, job, kind, side_size):
-    race.ours(JOBS[job](*jobs.table("fastflow", kind, side_size, plan.layers)))
-    jobs.enter_rivals(race, JOBS[job], kind, side_size, plan.layers, compile=False, graph=False)
-    race.weigh(f"{KINDS[kind]} {job} memory", side_size, targets={"peer": 1})
+def test_memory(race, plan, job, kind, side_size, times):
+    size = side_size._replace(rows=times * side_size.rows)
+    if times > 1 and size.rows > 2**17:
+        pytest.skip("the peers might not fit")
+    race.ours(JOBS[job](*jobs.table("fastflow", kind, size, plan.layers)))
+    jobs.enter_rivals(race, JOBS[job], kind, size, plan.layers, compile=False, graph=False)
+    race.weigh(f"{KINDS[kind]} {job} memory", size, targets={"peer": 1})
