@@ -104,7 +104,8 @@ class CustomBase(nn.Module):
             return [self._put_together(item) for item in value]
         if isinstance(value, _Object):
             whole: Any = object.__new__(value.kind)
-            vars(whole).update({k: self._put_together(v) for k, v in value.parts.items()})
+            for key, part in value.parts.items():  # torch 2.11 cannot compile `vars().update`
+                setattr(whole, key, self._put_together(part))
             return whole
         return value
 
