@@ -76,7 +76,7 @@ def fit(
             _refuse_beside_loader(context=context, weights=weights, batch_size=batch_size)
             source = from_loader(flow, data, validation, seed, progress)
         else:
-            source = from_table(flow, data, context, weights, validation, batch_size, seed)
+            source = from_table(flow, data, context, weights, validation, epochs, batch_size, seed)
         root = math.sqrt(math.prod(flow.shape))
         if weight_decay is None:
             # Like a prior, it counts once an epoch; and wide events overfit sooner.
@@ -91,6 +91,7 @@ def fit(
             progress=progress,
             patience=PATIENCE,
             tolerance=TOLERANCE * root,
+            grace=source.blurred,
         )
         validate = None if source.held is None else functools.partial(_validate, flow, source)
         return train(flow, Likelihood(flow), source.first, source.batches, validate, plan)

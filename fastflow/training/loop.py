@@ -33,6 +33,7 @@ class Plan:
         interval: The steps between checks, which are the only times that the host waits.
         max_norm: A longer gradient is shortened to this.
         patience: The checks without a gain of ``tolerance`` that make a plateau, or None.
+        grace: The steps, at the start, whose checks do not count towards a plateau.
     """
 
     steps: int
@@ -44,6 +45,7 @@ class Plan:
     progress: bool
     patience: int | None = None
     tolerance: float = 0.0
+    grace: int = 0
 
     def rate(self, done: int) -> float:
         rise = (done + 1) / min(WARM_UP, self.steps / 4)
@@ -140,7 +142,7 @@ class _Judge:
             # The same noise every time, so that a difference comes from the weights.
             with torch.no_grad(), ranks.seeded(ranks.rank(), self.flow.anchor.device):
                 loss = self.history.validation[done] = self.validate()
-            self.waited += 1
+            self.waited += done > self.plan.grace
             if loss < self.to_beat:
                 self.to_beat, self.waited = loss - self.plan.tolerance, 0
             elif self.waited == self.plan.patience:

@@ -21,6 +21,7 @@ class Source:
         effective_rows: How many equally weighted rows the training rows are worth.
         held: This rank's validation rows, or None if no rank has any.
         held_weights: Their weights, in float64 on the CPU.
+        blurred: The number of batches, at the start, that carry noise.
     """
 
     batches: Iterator[Batch]
@@ -30,6 +31,7 @@ class Source:
     effective_rows: float
     held: Rows | None
     held_weights: Tensor
+    blurred: int = 0
 
 
 def most_held(rows: Rows) -> int:

@@ -64,8 +64,8 @@ class Survey:
         for name in self.moments:
             self.moments[name] = functools.reduce(operator.add, [part[name] for part in moments])
 
-    def finish(self, sample: Rows) -> None:
-        """Refuse columns that the flow cannot model, and standardise it if it is new."""
+    def finish(self, sample: Rows) -> bool:
+        """Refuse columns that the flow cannot model. Standardise it if it is new, and say so."""
         data, context = self.moments["data"], self.moments.get("context")
         if not any(isinstance(module, Dequantize) for module in self.flow.modules()):
             self._check_varies(data)
@@ -76,13 +76,14 @@ class Survey:
 
         scaling = self.scaling
         if not scaling.is_new(sample.context):
-            return
+            return False
         if scaling.data is not None:
             data = self.moments.get("unbounded", data)
             scaling.data.set(data.mean, data.spread.where(data.low < data.high, 1))
         if context is not None and scaling.context is not None:
             size = context.mean.abs().clamp(min=1)
             scaling.context.set(context.mean, context.spread.where(varies, size))
+        return True
 
     def _check_varies(self, data: Moments) -> None:
         for index in (data.low == data.high).nonzero()[:1].tolist():

@@ -10,6 +10,7 @@ from fastflow import inputs
 from fastflow.flows.flow import Flow
 from fastflow.inputs import Data
 from fastflow.training import ranks
+from fastflow.training.blur import BLURRED_ROWS, BLURRED_STEPS, Blur
 from fastflow.training.rows import Rows
 from fastflow.training.source import Source, most_held
 from fastflow.training.step import Batch
@@ -22,6 +23,7 @@ def from_table(
     context: Data | None,
     weights: Data | None,
     validation: float,
+    epochs: int,
     batch_size: int | None,
     seed: int,
 ) -> Source:
@@ -46,17 +48,20 @@ def from_table(
 
     rows = rows.stored(flow.anchor)
     first = rows.take(used[: max(batch_size, 256)]).like(flow.anchor)
-    survey.finish(first)
+    new, blur = survey.finish(first), None
+    if new and count and context is None and len(flow.shape) == 1 and len(used) < BLURRED_ROWS:
+        fade = min(BLURRED_STEPS, epochs * steps // 4)
+        blur = Blur(survey.scaling, rows.x[used].to(flow.anchor), weight[used], fade)
+    indices = _indices(rows, used, None if weights is None else weight[used], steps, generator)
     return Source(
-        batches=_batches(
-            flow, rows, used, None if weights is None else weight[used], steps, generator
-        ),
+        batches=_batches(flow, rows, indices, blur, generator),
         first=first,
         steps=steps,
         batch_size=batch_size,
         effective_rows=effective,
         held=rows.take(held).like(flow.anchor) if count else None,
         held_weights=weight[held],
+        blurred=blur.steps if blur else 0,
     )
 
 
@@ -67,21 +72,24 @@ def _batch_size(rows: int, elements: int) -> int:
 
 
 def _batches(
-    flow: Flow,
-    rows: Rows,
-    used: Tensor,
-    weights: Tensor | None,
-    steps: int,
-    generator: torch.Generator,
+    flow: Flow, rows: Rows, indices: Iterator[Tensor], blur: Blur | None, generator: torch.Generator
 ) -> Iterator[Batch]:
+    """This rank's part of each batch. It is cut last, so that the noise is that of one process."""
+    for done, index in enumerate(indices):
+        x, context = rows.take(index).like(flow.anchor)
+        batch = Rows(blur(x, done, generator) if blur else x, context)
+        own = batch.take(slice(ranks.rank(), None, ranks.size()))
+        yield *own, len(own.x) * ranks.size() / len(x)
+
+
+def _indices(
+    rows: Rows, used: Tensor, weights: Tensor | None, steps: int, generator: torch.Generator
+) -> Iterator[Tensor]:
     """Epochs without end, each cut into batches whose sizes differ by at most one."""
-    rank, size = ranks.rank(), ranks.size()
     while True:
         epoch = used if weights is None else used[_resample(weights, generator)]
         order = _shuffle(epoch, generator).to(rows.x.device, non_blocking=True)
-        for batch in order.tensor_split(steps):
-            own = batch[rank::size]
-            yield *rows.take(own).like(flow.anchor), len(own) * size / len(batch)
+        yield from order.tensor_split(steps)
 
 
 def _resample(weights: Tensor, generator: torch.Generator) -> Tensor:

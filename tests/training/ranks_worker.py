@@ -38,6 +38,7 @@ def run(rank, size):
         return -(points - 1).square().sum(1)
 
     case("table", conditional, ff.fit, x, context, weights=weights, batch_size=31, lr=0.02)
+    case("blurred", lambda: ff.RealNVP(3, **SMALL), ff.fit, x, epochs=20, batch_size=31)
     case("actnorm", normalised, ff.fit, x, epochs=2, batch_size=21, validation=0)
     case("image", lambda: ff.ImageFlow((1, 4, 4), levels=17, **SMALL), ff.fit, images, epochs=2)
     case("density", lambda: ff.RealNVP(2, **SMALL), ff.fit_density, gaussian, steps=200, lr=0.03)

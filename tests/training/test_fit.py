@@ -8,7 +8,7 @@ from torch import nn
 
 import fastflow as ff
 from fastflow.layers.standardize import Standardize
-from fastflow.training import step
+from fastflow.training import step, table
 from tests.helpers import randomize
 
 
@@ -67,10 +67,10 @@ def test_every_form_of_a_table_gives_the_same_fit(form):
         "grad": lambda: x.clone().requires_grad_(),
     }[form]()
     flows = []
-    for table in x, data:
+    for rows in x, data:
         torch.manual_seed(1)
         flows.append(small())
-        fit(flows[-1], table, epochs=3, validation=0)
+        fit(flows[-1], rows, epochs=3, validation=0)
     assert_same_state(*flows)
 
 
@@ -110,6 +110,20 @@ def test_it_stops_early_and_keeps_the_best_weights():
     assert history.best_step == min(history.validation, key=history.validation.get)
     score = flow.log_prob(torch.randn(2000, 6)).mean()
     assert score > -9.5 and history.validation[len(history.loss)] > 12  # the truth is −8.5
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_small_table_is_blurred_at_first_and_keeps_its_moments(bounded):
+    u = curved(300)
+    x, bounds = (u.exp(), (0, math.inf)) if bounded else (u, None)
+    source = table.from_table(small(bounds=bounds), x, None, None, 0.001, 2000, 300, seed=0)
+    batches = torch.stack([next(source.batches)[0] for _ in range(source.blurred + 1)])
+    assert torch.isin(batches[-1], x).all() and not torch.isin(batches[0], x).all()
+    for start in 0, 150, 300:
+        blurred = batches[start : start + 100].flatten(0, 1)
+        blurred = blurred.log() if bounded else blurred
+        torch.testing.assert_close(blurred.mean(0), u.mean(0), rtol=0, atol=0.05)
+        torch.testing.assert_close(blurred.T.cov(), u.T.cov(), rtol=0.05, atol=0)
 
 
 def test_without_validation_every_epoch_runs():

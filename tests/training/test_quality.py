@@ -62,6 +62,24 @@ def test_two_features_that_no_coupling_separates(rows, gap):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", [ff.RealNVP, ff.SplineFlow])
+@pytest.mark.parametrize("name", ["iris", "wine"])
+def test_small_tables(kind, name):
+    x = torch.from_numpy(getattr(pytest.importorskip("sklearn.datasets"), f"load_{name}")().data)
+    gains = []
+    for seed in range(3):
+        torch.manual_seed(seed)
+        rows = x[torch.randperm(len(x))]
+        if name == "iris":  # measured to a millimetre
+            rows = rows + (torch.rand_like(rows) - 0.5) / 10
+        train, test = rows.tensor_split([len(x) * 3 // 4])
+        score = held_out(kind(x.shape[1]), [train], [test])
+        gains.append(score - gaussian_log_likelihood(train, test))
+    print(f"{kind.__name__} on {name}: {sum(gains) / 3:.2f} nats")
+    assert sum(gains) > 0
+
+
+@pytest.mark.slow
 def test_the_posterior_example(tmp_path):
     pytest.importorskip("matplotlib")
     script, picture = Path(__file__).parents[2] / "examples/posterior.py", tmp_path / "plot.png"

@@ -36,7 +36,7 @@ def test_every_rank_ends_the_same(runs, case):
     torch.testing.assert_close(first[case], second[case], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", ["table", "actnorm"])
+@pytest.mark.parametrize("case", ["table", "blurred", "actnorm"])
 def test_two_ranks_fit_a_table_as_one_does(runs, case):
     alone, first, _ = runs
     torch.testing.assert_close(first[case], alone[case], rtol=1e-6, atol=1e-6)
