@@ -2,10 +2,11 @@
 
 import functools
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from fastflow import shapes
 from fastflow.flows.flow import Flow
@@ -67,8 +68,12 @@ def fit(
     (epochs,) = shapes.as_shape(epochs, "epochs")
     if batch_size is not None:
         (batch_size,) = shapes.as_shape(batch_size, "batch_size")
+    if not isinstance(validation, Real):
+        raise TypeError(f"Expected a share of rows as validation; got {type(validation).__name__}.")
     if not 0 <= validation < 1:
         raise ValueError(f"Expected a validation share from 0 to below 1; got {validation}.")
+    if isinstance(data, Dataset):
+        raise TypeError(f"Expected a table or a DataLoader; got a bare {type(data).__name__}.")
     if weight_decay is not None and not 0 <= weight_decay < math.inf:
         raise ValueError(f"Expected a finite, non-negative weight_decay; got {weight_decay}.")
     with session(flow, lr) as seed:

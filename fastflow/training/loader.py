@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ def from_loader(
         lowest.add(rows, keys)
         largest = max(largest, len(keys))
     own = survey.rows
-    check_count(own)
+    check_count(own, "from the DataLoader")
     survey.merge_ranks()
 
     pool, keys = lowest.trim()
@@ -104,9 +104,11 @@ def _batches(
 
 def _epoch(flow: Flow, loader: DataLoader, epoch: int, seed: int) -> Iterator[tuple[Rows, Tensor]]:
     """Each batch with its keys, which come from the rows' indices, or else from their values."""
-    if isinstance(loader.sampler, DistributedSampler):
-        loader.sampler.set_epoch(epoch)
-    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+    for outer in loader.sampler, loader.batch_sampler:
+        if isinstance(sampler := getattr(outer, "sampler", outer), DistributedSampler):
+            sampler.set_epoch(epoch)
+    order = _indices(loader)
+    if order is None:
         for batch in loader:
             rows = _read(flow, batch)
             bits = rows.x.cpu().double().flatten(1).view(torch.int64)
@@ -115,7 +117,6 @@ def _epoch(flow: Flow, loader: DataLoader, epoch: int, seed: int) -> Iterator[tu
         return
 
     # A dataset may add fresh noise to a row, so only its index tells that it is the same one.
-    order = list(loader.batch_sampler)
     same = DataLoader(
         loader.dataset,
         batch_sampler=order,
@@ -134,6 +135,16 @@ def _epoch(flow: Flow, loader: DataLoader, epoch: int, seed: int) -> Iterator[tu
                 f"Expected one row for each of a batch's {len(indices)} items; got {len(rows.x)}."
             )
         yield rows, _scramble(torch.as_tensor(indices, dtype=torch.int64, device="cpu") + seed)
+
+
+def _indices(loader: DataLoader) -> list[Any] | None:
+    """An epoch's batches of row numbers, if they are all that decides what the loader yields."""
+    plain = type(loader).__iter__ is DataLoader.__iter__
+    if not plain or isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        return None
+    order = list(loader.batch_sampler)
+    numbered = all(isinstance(batch[0], SupportsIndex) for batch in order)
+    return order if numbered else None
 
 
 def _read(flow: Flow, batch: Any) -> Rows:

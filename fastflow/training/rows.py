@@ -1,6 +1,7 @@
 """Rows of data with their context: reading, checking and summarising them."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -96,6 +97,17 @@ class Columns:
             raise ValueError(
                 f"Expected {expected} in {self.name}; got {values[row, *index].item()} "
                 f"in row {start + row}, {self.column(index)}."
+            )
+
+    def warn_if_coarse(self, sample: Tensor, advice: str) -> None:
+        """Warn of the first column whose values each come ten times or more, on average."""
+        ordered = sample.sort(0).values
+        distinct = (ordered[1:] != ordered[:-1]).sum(0) + 1
+        for index in (distinct * 10 <= len(sample)).nonzero()[:1].tolist():
+            warnings.warn(
+                f"Only {distinct[*index]} distinct value(s) in {self.column(index)} of "
+                f"{self.name}, among {len(sample)} samples. {advice}",
+                stacklevel=2,
             )
 
 

@@ -70,6 +70,12 @@ class Survey:
         if not any(isinstance(module, Dequantize) for module in self.flow.modules()):
             self._check_varies(data)
             self._check_spread(data, data.low < data.high, self.data)
+            self._check_bounds(data, sample.x)
+            self.data.warn_if_coarse(
+                sample.x,
+                "Discrete values have no density, so the likelihood can grow without limit: add "
+                "noise as wide as their spacing, or pass the column as context.",
+            )
         if context is not None:
             varies = context.high - context.low > MIN_SPREAD * self.context_eps * context.mean.abs()
             self._check_spread(context, varies, self.context)
@@ -103,11 +109,25 @@ class Survey:
                 f"{columns.name}. Subtract its mean first, or use flow.double()."
             )
 
+    def _check_bounds(self, data: Moments, x: Tensor) -> None:
+        """A point is known by its distance to a bound, so a far bound rounds it."""
+        if (bounds := self.scaling.bounds) is None:
+            return
+        # The median error is a quarter of the spacing of the values.
+        spacing = 4 * (bounds(self.scaling.unbounded(x))[0] - x).abs().cpu().double().median(0)[0]
+        for (index,) in (data.spread < MIN_SPREAD * spacing).nonzero()[:1].tolist():
+            raise ValueError(
+                f"Expected bounds near enough for {x.dtype} to resolve the data; got "
+                f"{bounds.low[index]:.6g} and {bounds.high[index]:.6g} around "
+                f"{data.mean[index]:.6g} ± {data.spread[index]:.3g} in "
+                f"{self.data.column([index])}. Make them tighter or infinite, or use flow.double()."
+            )
 
-def check_count(rows: int) -> None:
+
+def check_count(rows: int, kind: str) -> None:
     least = max(MIN_ROWS, 2 * ranks.size())
     if rows < least:
-        raise ValueError(f"Expected at least {least} rows with a positive weight; got {rows}.")
+        raise ValueError(f"Expected at least {least} rows {kind}; got {rows}.")
 
 
 def _labels(table: object) -> list[object] | None:

@@ -16,6 +16,8 @@ from fastflow.training.source import Source, most_held
 from fastflow.training.step import Batch
 from fastflow.training.survey import Survey, check_count
 
+MIN_EFFECTIVE_ROWS = 5
+
 
 def from_table(
     flow: Flow,
@@ -35,14 +37,18 @@ def from_table(
         survey.check(rows.take(block), block.start)
         counted = weight[block] > 0
         survey.add(rows.take(block).take(counted), weight[block][counted])
-    check_count(survey.rows)
+    check_count(survey.rows, "of data" if weights is None else "with a positive weight")
+    if (worth := _effective_rows(weight)) < MIN_EFFECTIVE_ROWS:
+        raise ValueError(
+            f"Expected weights that are worth at least {MIN_EFFECTIVE_ROWS} equal rows; got "
+            f"{worth:.3g}, with the largest in row {weight.argmax()}."
+        )
     _check_same_on_all_ranks(survey)
 
     generator = torch.Generator().manual_seed(seed)
     order = _shuffle(weight.nonzero()[:, 0], generator)
     count = min(math.ceil(validation * len(order)), most_held(rows), len(order) - ranks.size())
     held, used = order[:count][ranks.rank() :: ranks.size()], order[count:]
-    effective = (weight[used].sum().square() / weight[used].square().sum()).item()
     batch_size = batch_size or _batch_size(len(used), math.prod(flow.shape))
     steps = min(math.ceil(len(used) / batch_size), len(used) // ranks.size())
 
@@ -58,11 +64,15 @@ def from_table(
         first=first,
         steps=steps,
         batch_size=batch_size,
-        effective_rows=effective,
+        effective_rows=_effective_rows(weight[used]),
         held=rows.take(held).like(flow.anchor) if count else None,
         held_weights=weight[held],
         blurred=blur.steps if blur else 0,
     )
+
+
+def _effective_rows(weights: Tensor) -> float:
+    return ((weights / weights.sum()).square().sum() ** -1).item()
 
 
 def _batch_size(rows: int, elements: int) -> int:

@@ -1,6 +1,13 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+)
 
 import fastflow as ff
 from fastflow.training import loader as loading
@@ -33,7 +40,19 @@ class Shuffled(IterableDataset):
         return iter(self.x[torch.randperm(len(self.x))])
 
 
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+def named(x):
+    rows = {f"row {number}": row for number, row in enumerate(x)}
+    return DataLoader(rows, 16, sampler=list(rows))
+
+
 LOADERS = {
+    "subclass": lambda x: Doubling(x / 2, 16, shuffle=True),
+    "named rows": named,
     "in order": lambda x: DataLoader(x, 16),
     "arrays": lambda x: DataLoader(x.numpy(), 16, shuffle=True),
     "fresh noise": lambda x: DataLoader(Noisy(x), 16, shuffle=True),
@@ -66,6 +85,13 @@ def test_the_loaders_sampler_is_obeyed():
     source = loading.from_loader(ff.RealNVP(2), loader, 0, seed=0, progress=False)
     seen = torch.cat([next(source.batches)[0] for _ in range(8)])
     assert set(seen[:, 0].tolist()) == set(range(50)) and source.held is None
+
+
+def test_a_distributed_sampler_inside_a_batch_sampler_shuffles_anew():
+    x = table()
+    loader = DataLoader(x, batch_sampler=BatchSampler(DistributedSampler(x, 1, 0), ROWS, False))
+    source = loading.from_loader(ff.RealNVP(2), loader, 0, seed=0, progress=False)
+    assert not torch.equal(next(source.batches)[0], next(source.batches)[0])
 
 
 def test_a_conditional_fit_learns():

@@ -35,6 +35,8 @@ FITS = [
     ({}, {"data": X[:, :2]}, r"\(rows, 3\); got \(40, 2\)"),
     ({}, {"data": X[0]}, r"\(rows, 3\); got \(3,\)"),
     ({"bounds": (-9, 9)}, {"data": changed(X, (5, 0), 10)}, "bounds .* row 5, column 0"),
+    ({"bounds": (-1e9, 1e9)}, {}, r"bounds near enough .* -1e\+09 .* column 0"),
+    ({"bounds": (-1e4, math.inf)}, {"data": X * [1, 1e-3, 1]}, "bounds near enough .* column 1"),
     ({}, {"context": X}, "no context"),
     (CONTEXT, {}, "a context .* got none"),
     (CONTEXT, {"context": X[:39]}, "each of 40 rows; got 39"),
@@ -45,6 +47,7 @@ FITS = [
     ({}, {"weights": changed(ONES, 4, math.nan)}, "nan in row 4"),
     ({}, {"weights": ONES[:39]}, r"shape \(40,\)"),
     ({}, {"weights": ONES * 0}, "positive weight; got 0"),
+    ({}, {"weights": changed(ONES, 4, 1e9)}, "5 equal rows; got 1, .* row 4"),
     ({}, {"validation": 1}, "validation"),
     ({}, {"epochs": 0}, "epochs"),
     ({}, {"batch_size": 0}, "batch_size"),
@@ -76,6 +79,19 @@ def test_a_data_frames_column_is_named():
     flow = ff.RealNVP(3, layers=2).double()
     ff.fit(flow, frame, epochs=1, progress=False)
     assert flow.sample(500)[:, 1].std() == pytest.approx(10, rel=0.4)
+
+
+def test_arguments_of_the_wrong_type_are_named():
+    with pytest.raises(TypeError, match="as validation; got ndarray"):
+        ff.fit(ff.RealNVP(3), X, validation=X)
+    with pytest.raises(TypeError, match="DataLoader; got a bare TensorDataset"):
+        ff.fit(ff.RealNVP(3), loader(X).dataset)
+
+
+def test_a_discrete_column_is_reported():
+    frame = pytest.importorskip("pandas").DataFrame({"mass": X[:, 0], "seen": X[:, 1] > 0})
+    with pytest.warns(UserWarning, match=r"Only 2 distinct .* column 1 \('seen'\)"):
+        ff.fit(ff.RealNVP(2, layers=2), frame, epochs=1, progress=False)
 
 
 def test_a_wrapped_or_frozen_flow_is_refused():
