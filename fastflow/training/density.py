@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastflow import shapes
 from fastflow.flows.flow import Flow
 from fastflow.training import ranks
+from fastflow.training.evidence import Evidence
 from fastflow.training.history import DensityHistory
 from fastflow.training.loop import Plan, session, train
 from fastflow.training.scaling import Scaling
@@ -17,15 +18,9 @@ FIRST_POWER = 0.02
 """Annealing raises the density to a power that grows from this to 1 over half of the steps."""
 ANNEALED_WIDTHS = (3, 20)
 """Annealing starts from a region of about this many standard deviations of one mode."""
-FENCE = 10.0
-"""The width, in units of the target's region, of a Gaussian that fades as that power grows.
-
-Without it, a low power of a density with heavy tails would have no finite integral.
-"""
 MAX_NORM = 1000.0
 """High, since it is the rare, steep samples between two modes that keep their weights right."""
 VALIDATION_SAMPLES = 2048
-FINAL_SAMPLES = 20_000
 
 
 def fit_density(
@@ -71,30 +66,24 @@ def fit_density(
         if scaling.data is not None and scaling.is_new(None):
             scaling.data.set(target.centre, target.width)
 
-        objective = ReverseKL(flow, target, math.ceil(batch_size / ranks.size()))
+        rows = math.ceil(batch_size / ranks.size())
+        evidence = Evidence(flow, target, rows)
         powers = torch.ones(steps, device=flow.anchor.device)
         if anneal:
             powers[: steps // 2] = torch.logspace(math.log10(FIRST_POWER), 0, steps // 2)
         history = train(
             flow,
-            objective,
+            ReverseKL(flow, target, rows),
             first=(powers[0],),
             batches=((powers[done],) for done in range(steps)),
-            validate=lambda: -objective.log_weights(VALIDATION_SAMPLES).mean().item(),
+            validate=lambda: evidence.loss(VALIDATION_SAMPLES),
             plan=Plan(
                 steps, 100, lr, weight_decay=0.0, max_norm=MAX_NORM, graph=graph, progress=progress
             ),
         )
-        log_weights = objective.eval().log_weights(FINAL_SAMPLES)
-
-    count = len(log_weights)
-    ess = 1 / (count * log_weights.softmax(0).square().sum().item())
-    return DensityHistory(
-        **vars(history),
-        log_z=log_weights.logsumexp(0).item() - math.log(count),
-        log_z_error=math.sqrt(max(1 / ess - 1, 0) / (count - 1)),
-        ess=ess,
-    )
+        flow.eval()
+        log_z, error, ess = evidence.estimates()
+    return DensityHistory(**vars(history), log_z=log_z, log_z_error=error, ess=ess)
 
 
 class ReverseKL(nn.Module):
@@ -106,13 +95,4 @@ class ReverseKL(nn.Module):
 
     def forward(self, power: Tensor) -> Tensor:
         x, log_q = self.flow.rsample_and_log_prob(self.rows)
-        fence = (self.target.distance(x) / FENCE).square().sum() / (2 * self.rows)
-        return log_q.mean() - power * self.target(x).mean() + (1 - power) * fence
-
-    @torch.no_grad()
-    def log_weights(self, samples: int) -> Tensor:
-        """log p − log q of at least this many fresh samples from all ranks, in float64."""
-        batches = math.ceil(samples / (self.rows * ranks.size()))
-        draws = (self.flow.rsample_and_log_prob(self.rows) for _ in range(batches))
-        own = torch.cat([self.target(x) - log_q for x, log_q in draws])
-        return torch.cat(ranks.gather(own.cpu().double()))
+        return (log_q - power * self.target(x) + (1 - power) * self.target.fence(x)).mean()

@@ -48,12 +48,12 @@ class History:
 
 @dataclass(kw_only=True)
 class DensityHistory(History):
-    """A `History`, with importance-sampling estimates from fresh samples of the fitted flow.
+    """A `History`, with importance-sampling estimates from the fitted flow.
 
     Attributes:
         log_z: The log of the integral of exp(log_density).
-        log_z_error: The standard error of ``log_z``. It cannot see a mode that the flow misses.
-        ess: The effective sample size as a share of the samples: 1 for a perfect fit.
+        log_z_error: The standard error of ``log_z``. It cannot see mass far beyond the flow.
+        ess: The effective sample size as a share of the flow's own samples: 1 for a perfect fit.
     """
 
     log_z: float

@@ -8,12 +8,17 @@ from torch import Tensor
 
 from fastflow import shapes
 from fastflow.training import ranks
+from fastflow.training.rows import Columns
 from fastflow.training.scaling import Scaling
 
 LogDensity = Callable[[Tensor], Tensor]
 
 SAMPLES = 64
 ITERATIONS = 120
+FENCE = 10.0
+"""The width of the fence, in widths of the region."""
+BOUNDED_FENCE = 3.0
+"""Its most width inside bounds, where a unit is a factor of e, and a wide one would overflow."""
 
 
 class Target:
@@ -35,8 +40,23 @@ class Target:
         self.log_density, self.scaling = log_density, scaling
         mean, spread = ranks.from_first([value.cpu() for value in self._fit_gaussian()])
         width = torch.ones_like(spread).clamp(spread * widths[0], spread * widths[1])
+        fence, outward = FENCE * width, torch.zeros_like(width)
+        if (bounds := scaling.bounds) is not None:
+            has_low, has_high = bounds.low.isfinite().cpu(), bounds.high.isfinite().cpu()
+            bounded, outward = has_low | has_high, has_low.to(width) - has_high.to(width)
+            width = width.minimum(spread.clamp(min=1)).where(bounded, width)
+            fence = fence.clamp(max=BOUNDED_FENCE).where(bounded, fence)
         centre = mean.where(mean.abs() > 3 * width, 0)
-        self.centre, self.width = (value.to(scaling.flow.anchor) for value in (centre, width))
+        anchor = scaling.flow.anchor
+        self.centre, self.width, self.fence_width, self.outward = (
+            value.to(anchor.device) for value in (centre, width, fence, outward)
+        )
+
+        noise = torch.randn((256, *mean.shape), dtype=mean.dtype, device="cpu")
+        Columns("the target").warn_if_coarse(
+            self._bounded(torch.addcmul(mean, noise, spread))[0],
+            f"{anchor.dtype} cannot resolve it: use flow.double(), or tighter bounds.",
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         log_p = self.log_density(x)
@@ -48,16 +68,26 @@ class Target:
             )
         return log_p
 
-    def distance(self, x: Tensor) -> Tensor:
-        """How many widths each element lies from the centre."""
-        return (self.scaling.unbounded(x) - self.centre) / self.width
+    def fence(self, x: Tensor) -> Tensor:
+        """The energy of a wide Gaussian around the region, which fades during annealing.
+
+        Without it, a low power of a density with heavy tails would have no finite integral.
+        """
+        offset = self.scaling.unbounded(x) - self.centre
+        # Away from a single bound, volume grows exponentially. This cancels it past the fence.
+        beyond = (self.outward * offset - self.fence_width).relu()
+        return ((offset / self.fence_width).square() / 2 + beyond).flatten(1).sum(1)
+
+    def _bounded(self, u: Tensor) -> tuple[Tensor, Tensor | float]:
+        u, bounds = u.to(self.scaling.flow.anchor), self.scaling.bounds
+        return (u, 0.0) if bounds is None else bounds(u)
 
     def _fit_gaussian(self) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of independent normals that fit one mode.
 
         Rprop's steps grow and shrink geometrically, so it needs no idea of the scale.
         """
-        flow, bounds = self.scaling.flow, self.scaling.bounds
+        flow = self.scaling.flow
         dtype = shapes.wide(flow.anchor.dtype)
         half = flow.anchor.new_empty((SAMPLES // 2, *flow.shape), dtype=dtype).normal_()
         noise = torch.cat([half, -half])
@@ -67,8 +97,7 @@ class Target:
         best, found = math.inf, (torch.zeros_like(mean), torch.ones_like(mean))
         for iteration in range(ITERATIONS):
             spread = log_spread.exp()
-            x = torch.addcmul(mean, noise, spread).to(flow.anchor.dtype)
-            x, logdet = (x, 0) if bounds is None else bounds(x)
+            x, logdet = self._bounded(torch.addcmul(mean, noise, spread))
             log_p = self(x)
             if iteration == 0:
                 _check_gradient(log_p, x)

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from torch.distributions import Gamma, Normal, StudentT
+from torch.distributions import Cauchy, Gamma, HalfCauchy, LogNormal, Normal, StudentT
 
 import fastflow as ff
 
@@ -51,12 +51,73 @@ def test_a_bounded_target():
 
 def test_the_estimates_are_those_of_the_weights():
     """A flow that stays N(0, 1), against N(0, s²), has an effective share of s·√(2 − s²)."""
-    flow = ff.Flow(ff.AffineCoupling([False]), 1)
-    history = fit(flow, lambda x: -2 * x[:, 0] ** 2, steps=1, lr=1e-9)
+    history = unmoved(lambda x: -2 * x[:, 0] ** 2)
     ess = 0.5 * math.sqrt(1.75)
     assert history.ess == pytest.approx(ess, abs=0.01)
-    assert history.log_z_error == pytest.approx(math.sqrt((1 / ess - 1) / 20_000), rel=0.05)
     assert_log_z(history, math.log(math.pi / 2) / 2, ess=0.6)
+
+    # The variance of Σ p/m over Σ q/m is ∫ (p − q)²/m over the number of samples.
+    x = torch.linspace(-9, 9, 1801)
+    p, q, tail = (d.log_prob(x).exp() for d in (Normal(0, 0.5), Normal(0, 1), StudentT(2, 0, 3)))
+    variance = torch.trapezoid((p - q) ** 2 / (0.7 * q + 0.3 * tail), x)
+    assert history.log_z_error == pytest.approx(math.sqrt(variance / 20_000), rel=0.05)
+
+
+def unmoved(log_density, base=None):
+    """The estimates from a flow that stays at its base."""
+    flow = ff.Flow(ff.AffineCoupling([False]), 1, base)
+    return fit(flow, log_density, steps=1, lr=1e-9)
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        lambda x: Cauchy(0.0, 1.0).log_prob(x),
+        lambda x: Normal(x.new_tensor([0, 8]), 1.0).log_prob(x).logsumexp(1, True) - math.log(2),
+    ],
+    ids=["tails", "mode"],
+)
+def test_log_z_counts_mass_that_the_flow_does_not_sample(density):
+    history = unmoved(lambda x: density(x).sum(1))
+    assert abs(history.log_z) < 3 * history.log_z_error < 0.1
+
+
+@pytest.mark.parametrize(
+    "far",
+    [
+        lambda x: (20 - x.abs()).sqrt() * 0,
+        lambda x: Normal(0.0, 20 - x.abs(), validate_args=True).mean * 0,
+    ],
+    ids=["nan", "error"],
+)
+def test_log_z_survives_a_density_that_fails_far_out(far):
+    history = unmoved(lambda x: (Normal(0.0, 0.8).log_prob(x) + far(x)).sum(1))
+    assert_log_z(history, 0, ess=0.9)
+
+
+def test_a_spike_far_out_is_reported_and_not_believed():
+    with pytest.warns(UserWarning, match="few points outweigh"):
+        history = unmoved(lambda x: (Normal(0.0, 0.8).log_prob(x) + (x > 30) * x**2).sum(1))
+    assert_log_z(history, 0, ess=0.9)
+
+
+def test_log_z_from_a_custom_base():
+    history = unmoved(lambda x: Normal(0.0, 1.0).log_prob(x).sum(1), Cauchy(0.0, 1.0))
+    assert_log_z(history, 0, ess=0.7)
+
+
+@pytest.mark.parametrize("target", [HalfCauchy(1.0), LogNormal(10.0, 4.0)])
+@pytest.mark.parametrize("side", [1, -1])
+def test_annealing_copes_with_heavy_tails_from_one_bound(target, side):
+    flow = small(bounds=sorted([0, side * math.inf]))
+    assert_log_z(fit(flow, lambda x: target.log_prob(side * x).sum(1), lr=2e-2), 0, ess=0.5)
+
+
+@pytest.mark.filterwarnings("ignore:log_z comes")
+@pytest.mark.parametrize(("mean", "bounds"), [(1.7e9, None), (0.0, (-1e9, 1e9))])
+def test_a_target_that_the_dtype_cannot_resolve_is_reported(mean, bounds):
+    with pytest.warns(UserWarning, match="column 0 of the target.*float32 cannot resolve"):
+        fit(small(bounds=bounds), lambda x: -(x - mean).square().sum(1), steps=1)
 
 
 def test_a_fitted_flow_is_not_standardised_again_or_made_worse():
