@@ -18,9 +18,9 @@ class Operation:
         return self.function(x, *parameters, keep, **options)
 
     def inputs(self, *shape, dtype=torch.float64):
-        """x and its parameters."""
-        x = 2 * torch.randn(shape)
-        return [t.to(dtype) for t in (x, *(torch.randn(shape + last) for last in self.last))]
+        """x and its parameters: on every device, the numbers that the seed gives on a CPU."""
+        x, *parameters = (torch.randn(shape + last, device="cpu") for last in ((), *self.last))
+        return [t.to(torch.get_default_device(), dtype) for t in (2 * x, *parameters)]
 
 
 def spline(bins):
