@@ -43,14 +43,7 @@ def test_digits(kind, target, splits):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("rows", "gap"),
-    [
-        pytest.param(100, 1.5, marks=pytest.mark.xfail(reason="too few rows for this detour")),
-        (2000, 0.25),
-        (50_000, 0.03),
-    ],
-)
+@pytest.mark.parametrize(("rows", "gap"), [(100, 1.5), (2000, 0.25), (50_000, 0.03)])
 def test_two_features_that_no_coupling_separates(rows, gap):
     """Columns 0 and 2 are always on the same side of the mask, and all else is noise."""
     x = torch.randn(rows + 20_000, 4)
