@@ -58,7 +58,7 @@ def find(flow: Any, x: Tensor) -> Direct | None:
         len(couplings) < 2
         or len(groups(couplings)) > 1
         or type(scaling) is not Standardize
-        or not couplings[0].event_shape == scaling.scale.shape == flow.shape
+        or not couplings[0].event_shape == scaling.scale.shape == flow.shape == x.shape[1:]
         or transform.checkpoint
         or not (backend.is_unhooked(transform) and backend.is_unhooked(scaling))
         or backend.takes_kernels(x)

@@ -14,7 +14,7 @@ from fastflow.flows.conditioned import Conditioned, check_embedding
 from fastflow.inputs import Data
 from fastflow.layers.bounds import Bounds
 from fastflow.layers.chain import Chain
-from fastflow.layers.interface import check_layer
+from fastflow.layers.interface import check_layer, other_events
 
 
 class Flow(nn.Module):
@@ -111,7 +111,14 @@ class Flow(nn.Module):
         overwrite: bool = False,
     ) -> Sequence[Tensor]:
         event_ndims = len(self.shape), len(self.context_shape or ())
-        return blocks.run(self.transform, x, context, event_ndims, inverse, finish, overwrite)
+
+        def checked(y: Tensor, logdet: Tensor) -> Sequence[Tensor]:
+            shape = tuple(logdet.shape) if isinstance(logdet, Tensor) else ()
+            if len(shape) > y.ndim - event_ndims[0] and shape != (1,):
+                raise other_events(f"shape {shape} for events of shape {self.shape}")
+            return finish(y, logdet)
+
+        return blocks.run(self.transform, x, context, event_ndims, inverse, checked, overwrite)
 
     def _draw(
         self, shape: int | Sequence[int], context: Data | None

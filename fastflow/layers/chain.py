@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastflow import backend
 from fastflow.layers.checkpoint import can_checkpoint, checkpointed
 from fastflow.layers.coupling import AffineCoupling, SplineCoupling, run_couplings
-from fastflow.layers.interface import apply, check_layer
+from fastflow.layers.interface import apply, check_layer, other_events
 from fastflow.layers.shaped import ShapedLayer
 
 
@@ -52,7 +52,7 @@ class Chain(nn.Module):
                 x, step = checkpointed(group[0], x, context, inverse)
             else:
                 x, step = apply(group[0], x, context, inverse)
-            logdet = step if logdet is None else logdet + step
+            logdet = step if logdet is None else _add(logdet, step)
         return x, logdet
 
     def __len__(self) -> int:
@@ -68,6 +68,13 @@ class Chain(nn.Module):
 
     def __setitem__(self, index: int, layer: nn.Module) -> None:
         self.layers[index] = check_layer(layer)
+
+
+def _add(logdet: Tensor, step: Tensor) -> Tensor:
+    try:
+        return logdet + step
+    except RuntimeError as error:
+        raise other_events(f"shapes {tuple(logdet.shape)} and {tuple(step.shape)}") from error
 
 
 def _saves_memory(layer: nn.Module) -> bool:

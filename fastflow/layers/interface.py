@@ -23,3 +23,11 @@ def apply(
             f"{tuple(y.shape)}; got shape {tuple(logdet.shape)}."
         )
     return y, logdet
+
+
+def other_events(got: str) -> ValueError:
+    """The error for logdets which show that a layer took a part of the event for the batch."""
+    return ValueError(
+        f"Expected one logdet for each sample; got {got}. Every layer takes the whole event's "
+        "shape, such as (channels, *space) and not the channels alone."
+    )

@@ -41,3 +41,13 @@ def test_refuses_another_device(kind):
     for direction in kind(3), kind(3).inverse:
         with pytest.raises(ValueError, match="on x's device, meta; got cpu"):
             direction(torch.zeros(2, 3, device="meta"))
+
+
+@pytest.mark.parametrize("rows", [4, 5])
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_flow_refuses_a_layer_for_a_part_of_its_event(rows, alone):
+    shape, norm = (4, 4, 4), ff.ActNorm(4)
+    flow = ff.Flow(norm if alone else ff.Chain(ff.Permute(shape), norm), shape)
+    for call in lambda: flow.log_prob(torch.randn(rows, *shape)), lambda: flow.sample(rows):
+        with pytest.raises(ValueError, match="Every layer takes the whole event's shape"):
+            call()
