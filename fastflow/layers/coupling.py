@@ -104,9 +104,11 @@ class Coupling(nn.Module):
         self._read_mask()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "keep" and "sides" in vars(self) and not torch.compiler.is_compiling():
-            self._read_mask()
+        if name != "keep" or "sides" not in vars(self) or torch.compiler.is_compiling():
+            return super().__setattr__(name, value)
+        device = value.device if isinstance(value, Tensor) else self.keep.device
+        super().__setattr__(name, _as_mask(value).to(device))
+        self._read_mask()
 
     def _positions(self) -> tuple[Index, Index]:
         assert self.sides is not None

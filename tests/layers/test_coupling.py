@@ -164,3 +164,13 @@ def test_training_after_loading_in_inference_mode():
     u = torch.randn(2, 7, requires_grad=True)
     layer(u)[0].sum().backward()
     assert u.grad.all()
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.float, lambda keep: keep.int().tolist()])
+def test_an_assigned_mask_is_read_as_the_constructor_reads_it(convert):
+    keep = ff.masks.checkerboard((1, 2, 2))
+    layer, u = randomize(ff.AffineCoupling(keep, hidden=(4,))), torch.randn(3, 1, 2, 2)
+    layer.keep = convert(~keep)
+    with pytest.raises(ValueError, match="booleans, or 0 and 1; got 2"):
+        layer.keep = convert(2 * keep)
+    assert torch.equal(layer(u)[0] == u, ~keep.expand_as(u))
