@@ -138,7 +138,7 @@ class Coupling(nn.Module):
         """The conditioner, or for an unhooked default one a function that is quicker to call."""
         conditioner = backend.child(self, "conditioner")
         if type(conditioner) is nets.MLP and backend.is_unhooked(conditioner):
-            return conditioner.bound(like)
+            return conditioner.bind(like)
         return conditioner
 
     def _condition(

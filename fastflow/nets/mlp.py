@@ -43,10 +43,10 @@ class MLP(nn.Sequential):
         super().__init__(*hidden_layers, Dense(sizes[-1], outputs, relu=False))
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
-        return self.bound(x)(x, context)
+        return self.bind(x)(x, context).contiguous()
 
-    def bound(self, like: Tensor) -> Callable[..., Tensor]:
-        """`forward` for an input with the rows of ``like``, with its look-ups done already."""
+    def bind(self, like: Tensor) -> Callable[..., Tensor]:
+        """`forward` for the rows of ``like``, with its look-ups done, and in any memory order."""
         parameters = self._bare_parameters()
         network = products.route(like, parameters) if parameters else None
 
