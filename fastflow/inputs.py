@@ -16,8 +16,9 @@ def as_tensor(data: Data, name: str) -> Tensor:
             raise TypeError(f"Expected real numbers in {name}; got {data.dtype}.")
         return data
     array = np.asarray(data)
-    if array.dtype.kind not in "biufO":
-        raise TypeError(f"Expected real numbers in {name}; got {array.dtype}.")
+    if data is None or array.dtype.kind not in "biufO":  # NumPy would make a NaN of None
+        got = None if data is None else array.dtype
+        raise TypeError(f"Expected real numbers in {name}; got {got}.")
     dtype = np.float32 if array.dtype == np.float32 else np.float64
     try:
         return torch.from_numpy(np.require(array, dtype, ["C", "W", "A"]))

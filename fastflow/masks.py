@@ -5,20 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastflow.shapes import as_shape
+from fastflow.shapes import as_channels_and_space, as_size
 
 __all__ = ["alternating", "channels", "checkerboard", "halves"]
 
 
 def halves(features: int) -> Tensor:
     """Keep the first ``features // 2`` elements."""
-    (features,) = as_shape(features, "features")
+    features = as_size(features, "features")
     return torch.arange(features) < features // 2
 
 
 def alternating(features: int) -> Tensor:
     """Keep elements 0, 2, 4, ..."""
-    (features,) = as_shape(features, "features")
+    features = as_size(features, "features")
     return torch.arange(features) % 2 == 0
 
 
@@ -27,9 +27,7 @@ def checkerboard(shape: Sequence[int]) -> Tensor:
 
     For ``shape = (channels, *space)``, the mask has the same shape.
     """
-    count, *space = as_shape(shape, "shape")
-    if not space:
-        raise ValueError(f"Expected a shape (channels, *space); got {tuple(shape)}.")
+    count, *space = as_channels_and_space(shape, least_dims=1)
     coordinates = torch.meshgrid([torch.arange(size) for size in space], indexing="ij")
     return (torch.stack(coordinates).sum(0) % 2 == 0).expand(count, *space).clone()
 
@@ -39,5 +37,5 @@ def channels(shape: Sequence[int]) -> Tensor:
 
     For ``shape = (channels, *space)``, the mask has shape ``(channels, 1, ..., 1)``.
     """
-    count, *space = as_shape(shape, "shape")
+    count, *space = as_channels_and_space(shape)
     return halves(count).view(count, *[1] * len(space))

@@ -42,7 +42,7 @@ def metropolis(
     """
     if not isinstance(flow, Flow):
         raise TypeError(f"Expected a Flow; got {type(flow).__name__}.")
-    (n,), (burn_in,) = shapes.as_shape(n, "n"), shapes.as_shape(burn_in, "burn_in", minimum=0)
+    n, burn_in = shapes.as_size(n, "n"), shapes.as_size(burn_in, "burn_in", minimum=0)
     if batch := flow.distribution(context).batch_shape:
         raise ValueError(f"Expected a single context; got a batch of shape {tuple(batch)}.")
     rows = min(max(1, BATCH_ELEMENTS // math.prod(flow.shape)), BATCH_ROWS)

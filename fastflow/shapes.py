@@ -20,6 +20,21 @@ def as_shape(value: int | Sequence[int], name: str, minimum: int = 1) -> Shape:
     return shape
 
 
+def as_size(value: int, name: str, minimum: int = 1) -> int:
+    """One size."""
+    if isinstance(value, Sequence):
+        raise TypeError(f"Expected one whole number for {name}; got {value!r}.")
+    return as_shape(value, name, minimum)[0]
+
+
+def as_channels_and_space(value: int | Sequence[int], least_dims: int = 0) -> Shape:
+    """An event shape (channels, *space), with at least this many spatial dimensions."""
+    shape = as_shape(value, "shape")
+    if len(shape) <= least_dims:
+        raise ValueError(f"Expected a shape (channels, *space); got {shape}.")
+    return shape
+
+
 def _size(value: int) -> int:
     return value if isinstance(value, int | torch.SymInt) else operator.index(value)
 
@@ -54,7 +69,10 @@ def context_batch(context: Tensor | None, event: Shape | None) -> Shape:
     """The batch shape of a context, which must be there exactly if ``event`` is."""
     if event is None:
         if context is not None:
-            raise ValueError("Expected no context, as none was declared with context=; got one.")
+            raise ValueError(
+                "Expected no context; got one. A flow and each of its couplings must declare "
+                "theirs with context=."
+            )
         return ()
     if context is None:
         raise ValueError(f"Expected a context with events of shape {event}; got none.")

@@ -57,12 +57,12 @@ class ImageFlow(Flow):
         checkpoint: bool = False,
     ) -> None:
         shape = shapes.as_shape(shape, "shape")
-        (layers,) = shapes.as_shape(layers, "layers")
+        layers = shapes.as_size(layers, "layers")
         if not 2 <= len(shape) <= 4:
             raise ValueError(f"Expected a shape (channels, *space) with 1 to 3 sizes; got {shape}.")
         if scales is None:
             scales = sum(all(n % 2**k == 0 and n > 2**k for n in shape[1:]) for k in (1, 2, 3))
-        (scales,) = shapes.as_shape(scales, "scales", minimum=0)
+        scales = shapes.as_size(scales, "scales", minimum=0)
         if any(size % 2**scales for size in shape[1:]):
             raise ValueError(f"Expected spatial sizes that halve {scales} times; got {shape[1:]}.")
 

@@ -28,8 +28,8 @@ class TabularFlow(Flow):
         bounds: tuple[Data, Data] | None,
         embedding: nn.Module | None,
     ) -> None:
-        (features,) = shapes.as_shape(features, "features")
-        (layers,) = shapes.as_shape(layers, "layers")
+        features = shapes.as_size(features, "features")
+        layers = shapes.as_size(layers, "layers")
         event = shapes.as_context_shape(context)
         seen = context
         if embedding is not None:
@@ -68,7 +68,7 @@ class RealNVP(TabularFlow):
         bounds: tuple[Data, Data] | None = None,
         embedding: nn.Module | None = None,
     ) -> None:
-        (features,) = shapes.as_shape(features, "features")
+        features = shapes.as_size(features, "features")
         # Scales compound over features and layers. At a slope of 1, a wide flow learns some that
         # give an unusual row a log-density of −10⁴; a gentler slope keeps their range.
         scale_map = scales.Tanh(slope=features**-0.5)

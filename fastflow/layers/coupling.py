@@ -301,6 +301,6 @@ class SplineCoupling(Coupling):
         bins: int = 8,
         bound: float = 5.0,
     ) -> None:
-        (bins,) = shapes.as_shape(bins, "bins")
+        bins = shapes.as_size(bins, "bins")
         spline = Spline(bins, -float(bound), float(bound))
         super().__init__(spline, keep, conditioner, context, hidden, periodic)

@@ -27,7 +27,7 @@ class Dequantize(ShapedLayer):
 
     def __init__(self, shape: int | Sequence[int], levels: int = 256, margin: float = 0.05) -> None:
         super().__init__(shape)
-        (self.levels,) = shapes.as_shape(levels, "levels", minimum=2)
+        self.levels = shapes.as_size(levels, "levels", minimum=2)
         if not 0 <= margin < 0.5:
             raise ValueError(f"Expected a margin from 0 to below 0.5; got {margin}.")
         beyond = 0.5 + self.levels * margin / (1 - 2 * margin)

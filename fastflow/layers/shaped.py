@@ -16,9 +16,7 @@ class ShapedLayer(nn.Module):
 
     def __init__(self, shape: int | Sequence[int]) -> None:
         super().__init__()
-        self.shape = shapes.as_shape(shape, "shape")
-        if not self.shape:
-            raise ValueError("Expected a shape (channels, *space); got ().")
+        self.shape = shapes.as_channels_and_space(shape)
         self.channel_dim = -len(self.shape)
 
     def extra_repr(self) -> str:

@@ -28,7 +28,7 @@ class Split(ShapedLayer):
     @staticmethod
     def inner_shape(shape: int | Sequence[int]) -> shapes.Shape:
         """The shape of the part that the layer gets."""
-        channels, *space = shapes.as_shape(shape, "shape")
+        channels, *space = shapes.as_channels_and_space(shape)
         return (channels - channels // 2, *space)
 
     def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:

@@ -198,3 +198,19 @@ def test_moving_a_flow_frees_its_old_weights():
     flow.double()
     gc.collect()
     assert memory() is None
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: ff.RealNVP((2, 3)), r"one whole number for features; got \(2, 3\)"),
+        (lambda: ff.SplineFlow(2, bins=[8, 8]), "one whole number for bins"),
+        (lambda: ff.ImageFlow((1, 4, 4), layers=(2, 4)), "one whole number for layers"),
+        (lambda: ff.masks.checkerboard(4), r"a shape \(channels, \*space\); got \(4,\)"),
+        (lambda: ff.masks.channels(()), r"a shape \(channels, \*space\)"),
+        (lambda: ff.RealNVP(2, bounds=(0, None)), "real numbers in bounds; got None"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
