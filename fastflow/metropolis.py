@@ -1,14 +1,14 @@
 """Exact sampling, with a flow as the proposal."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastflow import inputs, shapes
 from fastflow.flows.flow import Flow
+from fastflow.flows.modes import evaluating
 from fastflow.inputs import Data
 
 BATCH_ELEMENTS, BATCH_ROWS = 2**18, 2**12
@@ -49,7 +49,7 @@ def metropolis(
     samples = flow.anchor.new_empty((n, *flow.shape))
     state, log_weight, accepted = flow.anchor.new_zeros((1, *flow.shape)), -math.inf, 0
 
-    with _evaluating(flow):
+    with evaluating(flow):  # with dropout or batch statistics, q would not be one fixed density
         start = -1 - burn_in  # the first proposal is where the chain starts
         while start < n:
             count = min(rows, n - start if start >= 0 else -start)
@@ -96,15 +96,3 @@ def _log_weights(values: Data, log_q: Tensor) -> Tensor:
     if not (log_p < math.inf).all():
         raise ValueError(f"Expected log_density to be finite or -inf; got {log_p.max()}.")
     return log_p - log_q
-
-
-@contextmanager
-def _evaluating(module: nn.Module) -> Iterator[None]:
-    """With dropout or batch statistics, q would not be one fixed density."""
-    modes = {inner: inner.training for inner in module.modules()}
-    module.eval()
-    try:
-        yield
-    finally:
-        for inner, training in modes.items():
-            inner.training = training

@@ -50,7 +50,7 @@ class Conditioned(Chain):
         if self.embedding is None:
             return context
         rows = shapes.as_rows(context, batch, len(self.context_shape))
-        return shapes.from_rows(self.embedding(rows), batch)
+        return shapes.from_rows(check_summary(self.embedding(rows), rows.shape[0]), batch)
 
 
 def check_embedding(embedding: nn.Module, context: shapes.Shape | None) -> shapes.Shape:
@@ -60,3 +60,16 @@ def check_embedding(embedding: nn.Module, context: shapes.Shape | None) -> shape
     if context is None:
         raise ValueError("Expected the size of the embedding's input as context=; got 0.")
     return context
+
+
+def check_summary(output: object, rows: int) -> Tensor:
+    """Return an embedding's output for this many contexts."""
+    if not isinstance(output, Tensor) or output.shape[:1] != (rows,):
+        got = (
+            f"shape {tuple(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+        )
+        raise ValueError(
+            f"Expected the embedding to return a tensor with a row for each of {rows} contexts; "
+            f"got {got}."
+        )
+    return output

@@ -54,7 +54,8 @@ class Flow(nn.Module):
             )
         self.base = StandardNormal(self.shape) if base is None else CustomBase(base, self.shape)
         like = next(self.parameters(), torch.empty(0))
-        self.register_buffer("anchor", like.new_empty(0), persistent=False)
+        anchor = torch.empty(0, dtype=like.dtype, device=like.device)  # `like` may be lazy
+        self.register_buffer("anchor", anchor, persistent=False)
         self._find_kernel = fused.Finder()
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:

@@ -67,7 +67,11 @@ class ImageFlow(Flow):
             raise ValueError(f"Expected spatial sizes that halve {scales} times; got {shape[1:]}.")
 
         event = shapes.as_context_shape(context)
-        body = _build(shape, event, scales, layers, hidden, checkpoint)
+        if event and len(event) == len(shape) and not shapes.fits(event[1:], shape[1:]):
+            raise ValueError(
+                f"Expected an image context of spatial size {shape[1:]}; got shape {event}."
+            )
+        body = _build(shape, context, scales, layers, hidden, checkpoint)
         parts = body, Dequantize(shape, levels)
         if event is None:
             transform = Chain(*parts)
@@ -157,7 +161,7 @@ class ImageFlow(Flow):
 
 def _build(
     shape: shapes.Shape,
-    context: shapes.Shape | None,
+    context: int | Sequence[int],
     scales: int,
     layers: int,
     hidden: Sequence[int],
@@ -167,16 +171,16 @@ def _build(
     inner, seen = shape, context
     if scales:
         inner = Squeeze.inner_shape(shape)
-        if context is not None and len(context) == len(shape):
+        if isinstance(context, Sequence) and len(context) == len(shape):
             seen = Squeeze.inner_shape(context)
     keep = masks.channels(inner) if scales else masks.checkerboard(inner)
     steps: list[nn.Module] = []
     for _ in range(layers):
-        coupling = AffineCoupling(keep, context=seen or 0, hidden=hidden)
+        coupling = AffineCoupling(keep, context=seen, hidden=hidden)
         steps += [coupling, LULinear(inner), ActNorm(inner)]
         keep = keep if scales else ~keep
     body: Chain = GlowSteps(*steps, checkpoint=checkpoint)
     if scales > 1:
         coarser = _build(Split.inner_shape(inner), seen, scales - 1, layers, hidden, checkpoint)
         body = Chain(Split(inner, coarser), body)
-    return Squeeze(shape, body, context=context or 0) if scales else body
+    return Squeeze(shape, body, context=context) if scales else body

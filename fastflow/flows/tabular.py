@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fastflow import masks, scales, shapes
-from fastflow.flows.conditioned import Conditioned, check_embedding
+from fastflow.flows.conditioned import Conditioned, check_embedding, check_summary
 from fastflow.flows.flow import Flow
+from fastflow.flows.modes import evaluating
 from fastflow.inputs import Data
 from fastflow.layers.bounds import Bounds
 from fastflow.layers.chain import Chain
@@ -107,15 +108,12 @@ def _masks(features: int, layers: int) -> list[Tensor]:
 
 def _output_shape(embedding: nn.Module, context: shapes.Shape) -> shapes.Shape:
     """Call the embedding once, in evaluation mode, so that its statistics stay as they are."""
-    modes = {module: module.training for module in embedding.modules()}
     like = next(embedding.parameters(), torch.empty(0))
     try:
-        with torch.no_grad():
-            return tuple(embedding.eval()(like.new_zeros((2, *context))).shape[1:])
+        with torch.no_grad(), evaluating(embedding):
+            output = embedding(torch.zeros((2, *context), dtype=like.dtype, device=like.device))
     except RuntimeError as error:
         raise ValueError(
             f"Expected an embedding that takes contexts of shape {context}; got: {error}"
         ) from error
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    return tuple(check_summary(output, 2).shape[1:])

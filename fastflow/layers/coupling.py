@@ -47,7 +47,7 @@ class Coupling(nn.Module):
         self.register_buffer("keep", _as_mask(keep))
         self._read_mask()
         if conditioner is None:
-            conditioner = self._default_conditioner(hidden, periodic)
+            conditioner = self._default_conditioner(context, hidden, periodic)
         elif not isinstance(conditioner, nn.Module):
             raise TypeError(f"Expected an nn.Module as the conditioner; got {conditioner!r}.")
         self.conditioner = conditioner
@@ -72,15 +72,18 @@ class Coupling(nn.Module):
     def extra_repr(self) -> str:
         return f"event={self.event_shape}, transform={self.transform}"
 
-    def _default_conditioner(self, hidden: Sequence[int], periodic: bool) -> nn.Module:
+    def _default_conditioner(
+        self, context: int | Sequence[int], hidden: Sequence[int], periodic: bool
+    ) -> nn.Module:
         slices, *space = self.event_shape
         inputs, moved = (slices, slices) if self.sides is None else map(len, self.sides)
-        outputs, context = self.transform.count * moved, self.context_shape
+        outputs = self.transform.count * moved
         if space:
             return nets.ConvNet(
                 inputs, outputs, hidden, dims=len(space), context=context, periodic=periodic
             )
-        return nets.MLP(inputs + (0 if context is None else math.prod(context)), outputs, hidden)
+        seen = 0 if self.context_shape is None else math.prod(self.context_shape)
+        return nets.MLP(inputs + seen, outputs, hidden)
 
     def _read_mask(self) -> None:
         """Derive all that calls need from ``keep``, so that none of them waits for a GPU."""

@@ -20,8 +20,9 @@ class ConvNet(nn.Module):
         outputs: The number of output channels.
         hidden: The numbers of hidden channels.
         dims: The number of spatial dimensions, from 1 to 3.
-        context: The context's event shape. One with ``1 + dims`` dimensions is an image, which
-            joins the input as more channels. Any other is flattened, and seen by every site.
+        context: The size or event shape of the context, or 0 for none. One with ``1 + dims``
+            dimensions is an image, which joins the input as more channels. Any other is
+            flattened, and seen by every site.
         periodic: Whether space wraps around. Otherwise it is padded with zeros.
     """
 
@@ -32,7 +33,7 @@ class ConvNet(nn.Module):
         hidden: Sequence[int] = (64, 64),
         *,
         dims: int = 2,
-        context: shapes.Shape | None = None,
+        context: int | Sequence[int] = 0,
         periodic: bool = False,
     ) -> None:
         super().__init__()
@@ -42,8 +43,8 @@ class ConvNet(nn.Module):
                 f"got {dims}. Pass a conditioner of your own."
             )
         self.inputs, self.outputs, self.periodic = inputs, outputs, periodic
-        if context is not None:
-            inputs += context[0] if len(context) == 1 + dims else math.prod(context)
+        if (event := shapes.as_context_shape(context)) is not None:
+            inputs += event[0] if len(event) == 1 + dims else math.prod(event)
         # A convolution needs a channel on either side: `forward` makes one up, or drops it.
         sizes = (max(inputs, 1), *shapes.as_shape(hidden, "hidden"), max(outputs, 1))
         conv = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[dims - 1]

@@ -214,3 +214,16 @@ def test_moving_a_flow_frees_its_old_weights():
 def test_an_argument_of_the_wrong_kind_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_embeddings_and_conditioners_may_be_lazy():
+    assert ff.RealNVP(2, 3, embedding=nn.LazyLinear(4)).sample(5, torch.ones(3)).shape == (5, 2)
+    assert ff.Flow(ff.AffineCoupling([1, 0], nn.LazyLinear(2)), 2).sample(5).shape == (5, 2)
+
+
+@pytest.mark.parametrize("embedding", [nn.GRU(3, 4), nn.Flatten(0)])
+def test_an_embedding_must_return_a_row_for_each_context(embedding):
+    flow = ff.Flow(ff.AffineCoupling([1, 0], context=4), 2, context=3, embedding=embedding)
+    for call in lambda: ff.RealNVP(2, 3, embedding=embedding), lambda: flow.sample(1, [0, 0, 0]):
+        with pytest.raises(ValueError, match="embedding to return a tensor with a row for each"):
+            call()

@@ -211,3 +211,21 @@ def test_refusals():
         ImageFlow((1, 28, 28), scales=3)
     with pytest.raises(ValueError, match=r"shape \(channels, \*space\)"):
         ImageFlow(64)
+
+
+@pytest.mark.parametrize("scales", [0, 2])
+def test_a_context_may_be_one_number(scales):
+    flow, vector = small(context=(), scales=scales), small(context=1, scales=scales)
+    torch.nn.utils.vector_to_parameters(
+        torch.nn.utils.parameters_to_vector(flow.parameters()), vector.parameters()
+    )
+    for name, buffer in flow.named_buffers():
+        vector.get_buffer(name).copy_(buffer)
+    context = torch.randn(2)
+    assert torch.equal(seeded(flow.sample, 3, context), seeded(vector.sample, 3, context[:, None]))
+
+
+@pytest.mark.parametrize("scales", [0, 2])
+def test_an_image_context_of_another_size_is_refused_in_the_users_sizes(scales):
+    with pytest.raises(ValueError, match=r"spatial size \(8, 8\); got shape \(2, 4, 4\)"):
+        small((1, 8, 8), (2, 4, 4), scales=scales)

@@ -88,7 +88,7 @@ def test_everything_kept(coupling):
 
 @pytest.mark.parametrize("periodic", [False, True])
 def test_empty_batch(periodic):
-    net = ConvNet(2, 3, context=(5,), periodic=periodic)
+    net = ConvNet(2, 3, context=5, periodic=periodic)
     assert net(torch.zeros(0, 2, 4, 4), torch.zeros(0, 5)).shape == (0, 3, 4, 4)
 
 
