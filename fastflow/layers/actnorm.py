@@ -36,15 +36,7 @@ class ActNorm(ShapedLayer):
         self.register_buffer("initialized", torch.tensor(False))
         self.pending = True  # mirrors the buffer, so that no call waits for a GPU
 
-    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map base to data, and return the output and its logdet."""
-        return self._run(u, inverse=False)
-
-    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map data to base, and return the output and its logdet."""
-        return self._run(x, inverse=True)
-
-    def _run(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x, self.loc)
         if self._is_due():
             self._initialize(x if inverse else None)

@@ -34,15 +34,7 @@ class LULinear(ShapedLayer):
         self.factors = nn.Parameter(factors.contiguous())
         self.register_buffer("pivots", (pivots * signs).contiguous())
 
-    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map base to data, and return the output and its logdet."""
-        return self._run(u, inverse=False)
-
-    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map data to base, and return the output and its logdet."""
-        return self._run(x, inverse=True)
-
-    def _run(self, x: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x, self.pivots)
         dtype = torch.promote_types(x.dtype, self.factors.dtype)
         matrix, logdet = compose(self.factors.to(shapes.wide(dtype)), self.pivots, inverse)

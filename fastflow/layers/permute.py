@@ -28,15 +28,8 @@ class Permute(ShapedLayer):
             raise ValueError(f"Expected an order with each of 0 to {count - 1} once; got {given}.")
         self.register_buffer("order", torch.empty(count, dtype=torch.long).copy_(given))
 
-    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map base to data, and return the output and its logdet."""
-        return self._select(u, self.order)
-
-    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map data to base, and return the output and its logdet."""
-        return self._select(x, self.order.argsort())
-
-    def _select(self, x: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
+        order = self.order.argsort() if inverse else self.order
         logdet = x.new_zeros(self._batch_shape(x, order), dtype=shapes.wide(x.dtype))
         dim = self.channel_dim
         if x.stride(dim) == 1:  # channels-last stays so

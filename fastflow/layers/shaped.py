@@ -19,8 +19,20 @@ class ShapedLayer(nn.Module):
         self.shape = shapes.as_channels_and_space(shape)
         self.channel_dim = -len(self.shape)
 
+    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map base to data, and return the output and its logdet."""
+        return self._run(u, context, inverse=False)
+
+    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Map data to base, and return the output and its logdet."""
+        return self._run(x, context, inverse=True)
+
     def extra_repr(self) -> str:
         return f"shape={self.shape}"
+
+    def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
+        """Either direction. A layer whose two have little in common overrides them instead."""
+        raise NotImplementedError
 
     def _batch_shape(self, x: Tensor, own: Tensor | None = None) -> shapes.Shape:
         """Check an input, also against one of the layer's tensors, and return its batch shape."""

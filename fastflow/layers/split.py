@@ -31,14 +31,6 @@ class Split(ShapedLayer):
         channels, *space = shapes.as_channels_and_space(shape)
         return (channels - channels // 2, *space)
 
-    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map base to data, and return the output and its logdet."""
-        return self._run(u, context, inverse=False)
-
-    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map data to base, and return the output and its logdet."""
-        return self._run(x, context, inverse=True)
-
     def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x)
         dim, half, ndim = self.channel_dim, self.shape[0] // 2, len(self.shape)

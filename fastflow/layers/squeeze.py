@@ -45,14 +45,6 @@ class Squeeze(ShapedLayer):
             )
         return (channels * 2 ** len(space), *(size // 2 for size in space))
 
-    def forward(self, u: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map base to data, and return the output and its logdet."""
-        return self._run(u, context, inverse=False)
-
-    def inverse(self, x: Tensor, context: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Map data to base, and return the output and its logdet."""
-        return self._run(x, context, inverse=True)
-
     def _run(self, x: Tensor, context: Tensor | None, inverse: bool) -> tuple[Tensor, Tensor]:
         self._batch_shape(x)
         dims = len(self.shape) - 1

@@ -154,8 +154,5 @@ def test_blocks_without_onednn(monkeypatch):
     assert_matches_float64(MLP.__call__, layer_by_layer, torch.randn(131, 3), randomize(MLP(3, 4)))
 
 
-def test_a_large_output_can_be_viewed_like_a_small_one(monkeypatch):
-    monkeypatch.setattr(
-        products, "_takes_onednn", lambda *call: torch.backends.mkldnn.is_available()
-    )
+def test_a_large_output_can_be_viewed_like_a_small_one(onednn):
     assert MLP(2, 6)(torch.randn(4099, 2)).view(-1).shape == (4099 * 6,)
