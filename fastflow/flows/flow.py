@@ -64,9 +64,7 @@ class Flow(nn.Module):
 
     def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
         """The log-density of each point, in at least float32."""
-        if isinstance(x, Tensor):
-            shapes.check_floating(x)
-        x = self._as_input(x, "x")
+        x = self._as_points(x)
         context, context_batch = self._as_context(context)
         batch = shapes.joint_batch(shapes.batch_shape(x, self.shape), context_batch)
         if x.shape[: x.ndim - len(self.shape)] != batch:
@@ -127,6 +125,11 @@ class Flow(nn.Module):
         context, context_batch = self._as_context(context)
         batch = (*shapes.as_shape(shape, "the samples' shape", minimum=0), *context_batch)
         return self.base.draw(batch, self.anchor, torch.is_grad_enabled()), context
+
+    def _as_points(self, x: Data) -> Tensor:
+        if isinstance(x, Tensor):
+            shapes.check_floating(x)
+        return self._as_input(x, "x")
 
     def _as_context(self, context: Data | None) -> tuple[Tensor | None, shapes.Shape]:
         tensor = None if context is None else self._as_input(context, "the context")

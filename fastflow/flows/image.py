@@ -79,32 +79,16 @@ class ImageFlow(Flow):
             transform = Conditioned(*parts, context=event, embedding=None, standardize=True)
         super().__init__(transform, shape, context=context)
         self.levels = levels
-        self._checked = False
-
-    def log_prob(self, x: Data, context: Data | None = None) -> Tensor:
-        """The log-density at each point, or at a random point of a whole-number image's cell."""
-        images = self._arrange(x)
-        if images.is_floating_point():
-            self._refuse_rescaled(images)
-        if not isinstance(x, Tensor):
-            images = images.to(self.anchor if images.is_floating_point() else self.anchor.device)
-        if images.is_floating_point():
-            return super().log_prob(images, context)
-        # Integers reach `Dequantize` as they are, which converts one block of rows at a time.
-        self._as_input(images.new_empty(0), "x")  # checks the device
-        context, context_batch = self._as_context(context)
-        batch = shapes.joint_batch(images.shape[: -len(self.shape)], context_batch)
-        x = images.expand(*batch, *self.shape)
-        return self._run(x, context, True, lambda u, logdet: [self.base.log_prob(u) + logdet])[0]
+        self._range_checked = False
 
     def bits_per_dim(self, images: Data, context: Data | None = None) -> Tensor:
         """Each image's −log₂ probability per pixel and channel: on average, an upper bound."""
         self.as_images(images)
         return self.log_prob(images, context) / (-math.log(2) * math.prod(self.shape))
 
-    def quantize(self, x: Tensor) -> Tensor:
+    def quantize(self, x: Data) -> Tensor:
         """Round samples to images: uint8 for up to 256 levels, and int64 beyond."""
-        return self.transform[-1].quantize(x)  # type: ignore[index]
+        return self.transform[-1].quantize(inputs.as_tensor(x, "x"))  # type: ignore[index]
 
     def as_images(self, images: Data) -> Tensor:
         """A tensor of shape (*batch, channels, *space), checked to hold pixel values.
@@ -117,6 +101,18 @@ class ImageFlow(Flow):
             if len(wrong):
                 raise self._not_pixels(wrong[0].item())
         return images if images.ndim > len(self.shape) else images[None]
+
+    def _as_points(self, x: Data) -> Tensor:
+        images = self._arrange(x)
+        if images.is_floating_point():
+            self._refuse_rescaled(images)
+        if not isinstance(x, Tensor):
+            images = images.to(self.anchor if images.is_floating_point() else self.anchor.device)
+        if images.is_floating_point():
+            return self._as_input(images, "x")
+        # Integers reach `Dequantize` as they are, which converts one block of rows at a time.
+        self._as_input(images.new_empty(0), "x")  # checks the device
+        return images
 
     def _arrange(self, images: Data) -> Tensor:
         """Take channels in the last dimension, or no channel dimension for a single one, too."""
@@ -144,13 +140,13 @@ class ImageFlow(Flow):
         By chance, a sample's pixels lie in that range about half of the time at most, so it takes
         some dozens of them to tell. Only the first call makes a GPU wait for this.
         """
-        if not backend.is_plain(x) or x.numel() < 32 or (self._checked and not x.is_cpu):
+        if not backend.is_plain(x) or x.numel() < 32 or (self._range_checked and not x.is_cpu):
             return
         if x.amin() >= 0 and x.amax() <= 1:
             for block in self._blocks(x):
                 if len(fractions := block[block != block.round()]):
                     raise self._not_pixels(fractions[0].item())
-        self._checked = True
+        self._range_checked = True
 
     def _not_pixels(self, value: float) -> ValueError:
         return ValueError(
