@@ -10,6 +10,9 @@ from fastflow.functional.packing import chunked, interleaved
 from fastflow.functional.transform import Parameters
 from fastflow.shapes import wide
 
+Result = tuple[Tensor, Tensor]
+"""An output and its logdet."""
+
 
 def holds(output: Tensor, count: int, x: Tensor) -> bool:
     """Whether a conditioner's output has exactly ``count`` numbers for each element of ``x``.
@@ -44,7 +47,7 @@ def raw_and_shift(affine: Affine, output: Tensor, by_pairs: bool = False) -> Par
     return parts[::-1] if affine.shift_first else parts
 
 
-def add(x: Tensor, shift: Tensor, inverse: bool, batch_ndim: int = 1) -> tuple[Tensor, Tensor]:
+def add(x: Tensor, shift: Tensor, inverse: bool, batch_ndim: int = 1) -> Result:
     """An additive coupling, whose plan is None. It is one torch operation, and needs no kernel."""
     y = x - shift if inverse else x + shift
     return y, y.new_zeros(y.shape[:batch_ndim], dtype=wide(y.dtype))

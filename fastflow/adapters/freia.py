@@ -10,15 +10,13 @@ from FrEIA.modules import coupling_layers
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import holds, is_small, raw_and_shift
+from fastflow.adapters.arithmetic import Result, holds, is_small, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
 from fastflow.adapters.replacement import Replacement, Unsupported, number, stand_in
 from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
 from fastflow.functional.transform import Parameters
-
-Result = tuple[Tensor, Tensor]
 
 ATAN_FACTOR = 0.636
 """FrEIA's rounding of 2/π."""

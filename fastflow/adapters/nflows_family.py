@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastflow import scales
-from fastflow.adapters.arithmetic import add, holds, is_small, raw_and_shift
+from fastflow.adapters.arithmetic import Result, add, holds, is_small, raw_and_shift
 from fastflow.adapters.probing import Probe
 from fastflow.adapters.recognition import is_fixed, recognise
 from fastflow.adapters.replacement import Replacement, Unsupported, number
@@ -17,8 +17,6 @@ from fastflow.functional.affine import Affine
 from fastflow.functional.coupling import couple
 from fastflow.functional.packing import interleaved, take
 from fastflow.functional.spline import MAX_BINS, Spline
-
-Result = tuple[Tensor, Tensor]
 
 SIGMOID = scales.LogSigmoid(shift=2.0, floor=1e-3)
 SPLINE_OPTIONS = ("tails", "tail_bound", "min_bin_width", "min_bin_height", "min_derivative")
