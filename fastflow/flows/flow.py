@@ -53,9 +53,7 @@ class Flow(nn.Module):
                 transform, context=event, embedding=embedding, standardize=False
             )
         self.base = StandardNormal(self.shape) if base is None else CustomBase(base, self.shape)
-        like = next(self.parameters(), torch.empty(0))
-        anchor = torch.empty(0, dtype=like.dtype, device=like.device)  # `like` may be lazy
-        self.register_buffer("anchor", anchor, persistent=False)
+        self._set_anchor(next(self.parameters(), torch.empty(0)))
         self._find_kernel = fused.Finder()
 
     def forward(self, x: Data, context: Data | None = None) -> Tensor:
@@ -100,6 +98,18 @@ class Flow(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self._find_kernel = fused.Finder()  # the last one holds on to the old weights' memory
         return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+        first = next((prefix + name for name, _ in self.named_parameters()), "")
+        if metadata.get("assign_to_params_buffers") and first in state:  # with assign=True
+            self._set_anchor(state[first])
+
+    def _set_anchor(self, like: Tensor) -> None:
+        anchor = torch.empty(0, dtype=like.dtype, device=like.device)  # `like` may be lazy
+        self.register_buffer("anchor", anchor, persistent=False)
 
     def _run(
         self,

@@ -227,3 +227,10 @@ def test_an_embedding_must_return_a_row_for_each_context(embedding):
     for call in lambda: ff.RealNVP(2, 3, embedding=embedding), lambda: flow.sample(1, [0, 0, 0]):
         with pytest.raises(ValueError, match="embedding to return a tensor with a row for each"):
             call()
+
+
+@pytest.mark.parametrize("place", [torch.float32, "meta"], ids=str)
+def test_a_flow_takes_the_dtype_and_device_of_assigned_weights(make, place):
+    saved, flow, x = make(3).double(), make(3).to(place), torch.randn(4, 3, dtype=torch.float64)
+    flow.load_state_dict(saved.state_dict(), assign=True)
+    assert torch.equal(flow.log_prob(x), saved.log_prob(x))
