@@ -1,6 +1,7 @@
 """The map from the real line into an interval, feature by feature."""
 
 import math
+from collections.abc import Sized
 from typing import Any, Self
 
 import torch
@@ -26,8 +27,9 @@ class Bounds(nn.Module):
 
     def __init__(self, bounds: tuple[Data, Data], features: int) -> None:
         super().__init__()
-        if len(bounds) != 2:
-            raise ValueError(f"Expected bounds as (low, high); got {len(bounds)} items.")
+        if not isinstance(bounds, Sized) or len(bounds) != 2:
+            got = f"{len(bounds)} items" if isinstance(bounds, Sized) else repr(bounds)
+            raise ValueError(f"Expected bounds as (low, high); got {got}.")
         exact = torch.empty(2, features, dtype=torch.float64, device="cpu")
         for name, bound, row in zip(("low", "high"), bounds, exact, strict=True):
             values = inputs.as_tensor(bound, "bounds").detach()

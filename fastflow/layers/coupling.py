@@ -100,7 +100,10 @@ class Coupling(nn.Module):
                 self._slices = (slice(0, None if kept else 0, 1), slice(0, 0 if kept else None, 1))
             with torch.inference_mode(False):  # or autograd could not save it later
                 order = torch.tensor(kept + moved, device=keep.device)
-            self.register_buffer("order", order, persistent=False)
+            old = getattr(self, "order", None)  # a CUDA graph may hold its address
+            stale = old is None or old.is_inference() or old.device != order.device
+            if stale or not torch.equal(self.order, order):
+                self.register_buffer("order", order, persistent=False)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

@@ -56,8 +56,8 @@ def fit_density(
     Raises:
         FloatingPointError: If the loss or its gradient stops being finite.
     """
-    (steps,) = shapes.as_shape(steps, "steps")
-    (batch_size,) = shapes.as_shape(batch_size, "batch_size")
+    steps = shapes.as_size(steps, "steps")
+    batch_size = shapes.as_size(batch_size, "batch_size")
     with session(flow, lr):
         if flow.context_shape is not None:
             raise ValueError(f"Expected a flow without context; got one of {flow.context_shape}.")

@@ -65,9 +65,9 @@ def fit(
     Raises:
         FloatingPointError: If the loss or its gradient stops being finite.
     """
-    (epochs,) = shapes.as_shape(epochs, "epochs")
+    epochs = shapes.as_size(epochs, "epochs")
     if batch_size is not None:
-        (batch_size,) = shapes.as_shape(batch_size, "batch_size")
+        batch_size = shapes.as_size(batch_size, "batch_size")
     if not isinstance(validation, Real):
         raise TypeError(f"Expected a share of rows as validation; got {type(validation).__name__}.")
     if not 0 <= validation < 1:

@@ -209,6 +209,7 @@ def test_moving_a_flow_frees_its_old_weights():
         (lambda: ff.masks.checkerboard(4), r"a shape \(channels, \*space\); got \(4,\)"),
         (lambda: ff.masks.channels(()), r"a shape \(channels, \*space\)"),
         (lambda: ff.RealNVP(2, bounds=(0, None)), "real numbers in bounds; got None"),
+        (lambda: ff.RealNVP(2, bounds=5), "bounds as .low, high.; got 5"),
     ],
 )
 def test_an_argument_of_the_wrong_kind_is_named(call, message):

@@ -174,3 +174,10 @@ def test_an_assigned_mask_is_read_as_the_constructor_reads_it(convert):
     with pytest.raises(ValueError, match="booleans, or 0 and 1; got 2"):
         layer.keep = convert(2 * keep)
     assert torch.equal(layer(u)[0] == u, ~keep.expand_as(u))
+
+
+def test_loading_the_same_mask_moves_no_buffer():
+    layer = ff.AffineCoupling([1, 1, 0, 1, 0])
+    buffers = list(layer.buffers())
+    layer.load_state_dict(layer.state_dict())
+    assert all(new is old for new, old in zip(layer.buffers(), buffers, strict=True))
