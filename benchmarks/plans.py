@@ -67,7 +67,7 @@ _CPU = Plan(
     step_size=_CPU_SIZES,
     side_size=_sizes((16, 64, 1000)),
     image_shape=_shapes((16, 3, 32, 32)),
-    seconds=0.8,
+    seconds=1.0,
 )
 _GPU = Plan(
     affine_shape=_shapes((2**21, 16), (2**24, 2), (500_003, 63), (256, 2)) + _IMAGES,

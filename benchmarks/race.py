@@ -1,6 +1,7 @@
 """One race: fastflow and its rivals do the same job, taking turns."""
 
 import math
+import random
 import statistics
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +17,7 @@ GROUPS = {
     "floor": "a copy, or the matrix products alone",
 }
 NEAR_FLOOR = 1 / 1.15
-FEWEST_TURNS, MOST_TURNS = 3, 11
+FEWEST_TURNS, MOST_TURNS = 3, 31
 
 
 class Figure(NamedTuple):
@@ -146,17 +147,19 @@ class Race:
         calls = [max(1, round(budget / MOST_TURNS / len(once) / seconds)) for seconds in once]
         rounds = min(max(int(2 * budget / sum(once)), FEWEST_TURNS), MOST_TURNS)
         laps = [[] for _ in once[1:]]
+        rivals, shuffle = list(range(1, len(once))), random.Random(0).shuffle
+
+        def warm_up(i):
+            """Or a quick call would be timed in the caches that the last entrant left."""
+            for _ in range(min(calls[i], 3) if once[i] < budget / MOST_TURNS else 0):
+                self.runs[i]()
 
         def take_turns():
-            for run, count, times in zip(self.runs[1:], calls[1:], laps, strict=True):
-                warm_up(run, count)
-                times.append(device.seconds(run, count))
-            warm_up(self.runs[0], calls[0])
-
-        def warm_up(run, count):
-            """Or a quick call would be timed in the caches that the last entrant left."""
-            for _ in range(count // 2):
-                run()
+            shuffle(rivals)  # an entrant can leave threads spinning, which slow the next one
+            for i in rivals:
+                warm_up(i)
+                laps[i - 1].append(device.seconds(self.runs[i], calls[i]))
+            warm_up(0)
 
         self.benchmark.pedantic(
             self.runs[0],
@@ -164,8 +167,9 @@ class Race:
             rounds=rounds if budget else 1,
             iterations=calls[0],
         )
-        medians = [self.benchmark.stats["median"], *map(statistics.median, laps)]
-        result = self._finish(job, size, "s", [median / per for median in medians], details)
+        # A shared machine has a fast and a slow state, and a median would jump between them.
+        means = map(statistics.geometric_mean, [self.benchmark.stats["data"], *laps])
+        result = self._finish(job, size, "s", [mean / per for mean in means], details)
         self.benchmark.extra_info.update({f.name: f.value for f in result.figures})
 
     def weigh(self, job, size, **details):

@@ -18,7 +18,7 @@ BLOCK_ROWS = 2**13
 # oneDNN is slower to start. It pays from this size of the largest weight, and from this many
 # multiplications in the product with it.
 MIN_WEIGHT = 2**11
-MIN_WORK = 2**23
+MIN_WORK = 10**7
 MIN_WORK_WITH_GRAD = 2**24
 
 Linear = Callable[[Tensor, Tensor, Tensor], Tensor]

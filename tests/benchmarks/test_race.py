@@ -53,7 +53,7 @@ def test_rivals_take_turns_and_a_broken_one_is_reported():
         for _ in range(2):
             run(), teardown()
 
-    benchmark = SimpleNamespace(pedantic=pedantic, stats={"median": 1.0}, extra_info={})
+    benchmark = SimpleNamespace(pedantic=pedantic, stats={"data": [1.0]}, extra_info={})
     race = Race(benchmark, PLANS["tiny"], None, results.append)
     race.ours(lambda: log.append("ours"))
     race.rival("a", "peer", lambda: lambda: log.append("a"))
