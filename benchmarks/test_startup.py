@@ -37,7 +37,7 @@ def test_startup(plan, publish, side_size):
     rivals = peers.installed("affine")[: None if plan.seconds else 1]
     groups = {"fastflow": "ours"} | dict.fromkeys(rivals, "peer")
     laps = {library: [] for library in groups}
-    for _ in range(max(1, round(plan.seconds))):
+    for _ in range(3 if plan.seconds else 1):
         for library, times in laps.items():
             times.append(start(library, side_size, plan.layers))
     for i, job in enumerate(["import", "first log_prob"]):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -130,7 +131,7 @@ class _Judge:
         self, flow: Flow, validate: Callable[[], float] | None, plan: Plan, history: History
     ) -> None:
         self.flow, self.validate, self.plan, self.history = flow, validate, plan, history
-        self.best_state = copy.deepcopy(flow.state_dict())
+        self.best_state = _copy_state(flow)
         self.best = self.to_beat = math.inf
         self.waited = self.plateaus = 0
         self.check()
@@ -150,12 +151,20 @@ class _Judge:
             if not -math.inf < loss < self.best:
                 return
             self.best = loss
-        self.best_state, self.history.best_step = copy.deepcopy(self.flow.state_dict()), done
+        self.best_state, self.history.best_step = _copy_state(self.flow), done
 
     def summary(self) -> dict[str, str]:
         recent = self.history.loss[-self.plan.interval :]
         shown = {"loss": f"{sum(recent) / len(recent):.3f}"}
         return shown if self.validate is None else shown | {"best validation": f"{self.best:.3f}"}
+
+
+def _copy_state(flow: Flow) -> dict[str, Any]:
+    """A deep copy of the ``state_dict``. `copy.deepcopy` is many times slower on a tensor."""
+    state = flow.state_dict()
+    for name, value in state.items():
+        state[name] = value.clone() if type(value) is Tensor else copy.deepcopy(value)
+    return state
 
 
 def _record(losses: list[Tensor], history: History) -> None:
@@ -173,6 +182,8 @@ def _record(losses: list[Tensor], history: History) -> None:
 def _set_training(flow: Flow) -> None:
     """Training mode, except in frozen parts, whose statistics must stay as they are too."""
     flow.train()
+    if all(p.requires_grad for p in flow.parameters()):
+        return
     for module in flow.modules():
         frozen = [not p.requires_grad for p in module.parameters()]
         if frozen and all(frozen):
