@@ -117,7 +117,7 @@ def plot(results, path):
             axes.scatter(*zip(*points, strict=True), **style)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.xaxis.set_major_formatter("{x:.3g}×")
     axes.set_xlabel("the best rival's time or memory ÷ fastflow's: right of 1×, fastflow wins")
     axes.set_yticks(range(len(jobs)), jobs, fontsize=8)
     axes.set_ylim(len(jobs), -1)
