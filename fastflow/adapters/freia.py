@@ -1,7 +1,7 @@
 """The blocks of FrEIA. Their splitting, conditions and permutations stay the library's."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -20,6 +20,9 @@ from fastflow.functional.transform import Parameters
 
 ATAN_FACTOR = 0.636
 """FrEIA's rounding of 2/π."""
+
+Half = Callable[[Any, Tensor, Tensor, bool], Result]
+"""The library's own method for one half."""
 
 
 class TwoCouplings(Replacement):
@@ -49,6 +52,18 @@ class TwoCouplings(Replacement):
         (y,), logdet = layer.forward([x], rev=inverse)
         return y, logdet
 
+    def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
+        theirs = self.original._coupling1
+        return theirs(self, x1, u2, rev) if is_small(x1) else self._half(theirs, 2, x1, u2, rev)
+
+    def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
+        theirs = self.original._coupling2
+        return theirs(self, x2, u1, rev) if is_small(x2) else self._half(theirs, 1, x2, u1, rev)
+
+    def _half(self, theirs: Half, side: int, x: Tensor, u: Tensor, rev: bool) -> Result:
+        """Transform ``x`` by this side's subnets on ``u``. Unusual shapes go to ``theirs``."""
+        raise NotImplementedError
+
     def _couple(self, x: Tensor, parameters: Parameters, rev: bool) -> Result:
         if self._plan.scale_map is None:
             raw, shift = self._plan.unpack(parameters)
@@ -57,41 +72,22 @@ class TwoCouplings(Replacement):
 
 
 class GLOWCouplingBlock(TwoCouplings, modules.GLOWCouplingBlock):
-    def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
-        if is_small(x1):
-            return self.original._coupling1(self, x1, u2, rev)
-        output = self.subnet2(u2)
-        if x1.ndim == self.ndims + 1 and holds(output, 2, x1):
-            return self._couple(x1, raw_and_shift(self._plan, output), rev)
-        return stand_in(self, self.original, subnet2=lambda _: output)._coupling1(x1, u2, rev)
-
-    def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
-        if is_small(x2):
-            return self.original._coupling2(self, x2, u1, rev)
-        output = self.subnet1(u1)
-        if x2.ndim == self.ndims + 1 and holds(output, 2, x2):
-            return self._couple(x2, raw_and_shift(self._plan, output), rev)
-        return stand_in(self, self.original, subnet1=lambda _: output)._coupling2(x2, u1, rev)
+    def _half(self, theirs: Half, side: int, x: Tensor, u: Tensor, rev: bool) -> Result:
+        name = f"subnet{side}"
+        output = getattr(self, name)(u)
+        if x.ndim == self.ndims + 1 and holds(output, 2, x):
+            return self._couple(x, raw_and_shift(self._plan, output), rev)
+        return theirs(stand_in(self, self.original, **{name: lambda _: output}), x, u, rev)
 
 
 class RNVPCouplingBlock(TwoCouplings, modules.RNVPCouplingBlock):
-    def _coupling1(self, x1: Tensor, u2: Tensor, rev: bool = False) -> Result:
-        if is_small(x1):
-            return self.original._coupling1(self, x1, u2, rev)
-        raw, shift = self.subnet_s2(u2), self.subnet_t2(u2)
-        if x1.ndim == self.ndims + 1 and x1.shape == raw.shape == shift.shape:
-            return self._couple(x1, (raw, shift), rev)
-        theirs = stand_in(self, self.original, subnet_s2=lambda _: raw, subnet_t2=lambda _: shift)
-        return theirs._coupling1(x1, u2, rev)
-
-    def _coupling2(self, x2: Tensor, u1: Tensor, rev: bool = False) -> Result:
-        if is_small(x2):
-            return self.original._coupling2(self, x2, u1, rev)
-        raw, shift = self.subnet_s1(u1), self.subnet_t1(u1)
-        if x2.ndim == self.ndims + 1 and x2.shape == raw.shape == shift.shape:
-            return self._couple(x2, (raw, shift), rev)
-        theirs = stand_in(self, self.original, subnet_s1=lambda _: raw, subnet_t1=lambda _: shift)
-        return theirs._coupling2(x2, u1, rev)
+    def _half(self, theirs: Half, side: int, x: Tensor, u: Tensor, rev: bool) -> Result:
+        scale_net, shift_net = f"subnet_s{side}", f"subnet_t{side}"
+        raw, shift = getattr(self, scale_net)(u), getattr(self, shift_net)(u)
+        if x.ndim == self.ndims + 1 and x.shape == raw.shape == shift.shape:
+            return self._couple(x, (raw, shift), rev)
+        outputs = {scale_net: lambda _: raw, shift_net: lambda _: shift}
+        return theirs(stand_in(self, self.original, **outputs), x, u, rev)
 
 
 class AllInOneBlock(Replacement, modules.AllInOneBlock):

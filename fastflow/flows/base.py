@@ -11,6 +11,7 @@ from torch.distributions.utils import lazy_property
 
 from fastflow import backend, shapes
 from fastflow.elementwise import scalar
+from fastflow.flows.modes import forked_rng
 
 _INVERSE = type(ExpTransform().inv)
 
@@ -56,10 +57,8 @@ class CustomBase(nn.Module):
         ):
             got = tuple(found.batch_shape + found.event_shape)
             raise ValueError(f"Expected a base with samples of shape {shape}; got {got}.")
-        # Forking every generator would start CUDA on each GPU, even for a flow on the CPU.
         device = next(iter([*self.parameters(), *self.buffers()]), torch.empty(0)).device
-        accelerators = [] if device.type == "cpu" else [device]
-        with torch.random.fork_rng(accelerators, device_type=device.type):
+        with forked_rng(device):
             self.register_buffer("stand_in", found.sample())
 
     def log_prob(self, u: Tensor) -> Tensor:

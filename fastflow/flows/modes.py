@@ -1,8 +1,9 @@
-"""Evaluation mode for a while."""
+"""State that changes for the length of a ``with`` block, and then comes back."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
+import torch
 from torch import nn
 
 
@@ -16,3 +17,8 @@ def evaluating(module: nn.Module) -> Iterator[None]:
     finally:
         for inner, training in modes.items():
             inner.training = training
+
+
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Restore the CPU's generator and this device's. Forking all would start CUDA on each GPU."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fastflow.flows.modes import forked_rng
+
 T = TypeVar("T")
 
 
@@ -61,10 +63,9 @@ def joined(device: torch.device) -> Iterator[int]:
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Draw from this seed on the CPU and the device, and then go on with the earlier streams."""
-    accelerators = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(accelerators, device_type=device.type):
+    with forked_rng(device):
         torch.default_generator.manual_seed(seed)
-        if accelerators:
+        if device.type != "cpu":
             torch.get_device_module(device).manual_seed(seed)
         yield
 
